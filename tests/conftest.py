@@ -1,0 +1,89 @@
+"""Runs each test that takes `backend` on every `--backend`, on both code paths."""
+
+import os
+
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+import harness  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+# These need more than one backend's packages, so they run only when named on the command line.
+collect_ignore = ["distributed", "gpu", "together", "validate", "test_docs.py"]
+BACKENDS = pytest.StashKey[list[harness.Backend]]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=list(harness.LOADERS),
+        help="array library to test; repeat it for several (default: numpy)",
+    )
+    parser.addoption("--full", action="store_true", help="compare draws at full size")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*features): only on backends with these features")
+    config.addinivalue_line("markers", "large: big input, too slow for Triton's interpreter")
+    names = list(dict.fromkeys(config.getoption("--backend") or ["numpy"]))
+    if "triton" in names:
+        if "torch" in names:
+            raise pytest.UsageError("triton takes over CPU tensors: run it apart from torch")
+        os.environ.update(TRITON_INTERPRET="1", LOGITKIT_TRITON="1")
+    # The GPU libraries and pytest's workers share one card.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    config.stash[BACKENDS] = [backend for name in names for backend in harness.load(name)]
+
+
+def pytest_report_header(config):
+    return "backends: " + ", ".join(map(str, config.stash[BACKENDS]))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Leave test_torch_*.py and the like unimported unless their library was asked for."""
+    absent = {"torch", "jax", "strict"} - {backend.library for backend in config.stash[BACKENDS]}
+    return any(collection_path.name.startswith(f"test_{name}_") for name in absent) or None
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", metafunc.config.stash[BACKENDS], ids=str, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselect what does not exist on a backend, such as gradients on NumPy."""
+
+    def applies(item):
+        needs = {feature for mark in item.iter_markers("needs") for feature in mark.args}
+        assert needs <= harness.FEATURES, f"{item.nodeid} needs an unknown feature: {needs}"
+        if item.get_closest_marker("large"):
+            needs.add("large")
+        own = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        return any(needs <= b.features for b in ([own] if own else config.stash[BACKENDS]))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture
+def backend(request):
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture
+def backends(request):
+    """Every backend and path of this run; enter `active()` before using one."""
+    return request.config.stash[BACKENDS]
