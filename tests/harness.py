@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import os
+import tracemalloc
+from unittest import mock
 
 import array_api_compat
 import ml_dtypes
@@ -20,8 +23,11 @@ FEATURES = {
     "native",  # served by the C++ kernels
     "grad",
     "int64",
-    "raises",  # a bad value inside an array raises, in place of giving NaN or NO_DRAW
+    "raises",  # a bad value inside an array raises
+    "marks",  # it gives NaN or NO_DRAW, always or inside `traced`
     "large",
+    "quick",  # a new shape costs no compilation, task graph or interpreted kernel
+    "strides",
 }
 BASIC = {"float16", "float32", "float64", "int64", "large"}
 
@@ -47,10 +53,20 @@ def assert_close(actual, expected, rtol=2e-6, atol=0.0):
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
 
 
+def peak_bytes(call):
+    """The most memory that NumPy and Python hold for `call` at one time."""
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 class Backend:
     """A library on one device and one code path. The base class is NumPy."""
 
-    library = "numpy"
+    library, xp = "numpy", np
     paths = ("portable", "default")
 
     def __init__(self, name, path):
@@ -64,7 +80,7 @@ class Backend:
 
     def load(self):
         """Import the library and return its features."""
-        return BASIC | {"bfloat16", "cpu", "raises", "native"}
+        return BASIC | {"bfloat16", "cpu", "raises", "native", "quick", "strides"}
 
     def has(self, feature):
         return feature in self.features
@@ -79,12 +95,22 @@ class Backend:
             array = f32(array)
         return self.from_numpy(array)
 
+    def threads(self, count):
+        return mock.patch.dict(os.environ, OMP_NUM_THREADS=str(count))
+
+    def dtype(self, name):
+        return self.asarray(0, name).dtype
+
     def from_numpy(self, array):
         array.flags.writeable = False
         return array
 
     def to_numpy(self, array):
         return np.asarray(array)
+
+    def traced(self, function):
+        """The function, run so that it cannot read the values of its arrays."""
+        return function
 
     def check_result(self, result, like):
         assert isinstance(result, np.ndarray | np.generic)
@@ -121,11 +147,20 @@ class Torch(Foreign):
 
         self.xp, self.device = torch, "cuda" if self.name == "torch-cuda" else "cpu"
         torch.zeros(1, device=self.device)
-        common = BASIC | {"bfloat16", "grad"}
+        common = BASIC | {"bfloat16", "grad", "marks", "quick", "strides"}
         if self.name == "triton":
             assert lk.code_path(torch.zeros(2)) == "triton"
-            return (common | {"cpu", "raises"}) - {"large"}
+            return (common | {"cpu", "raises"}) - {"large", "quick"}
         return common | ({"cpu", "raises", "native"} if self.device == "cpu" else {"gpu"})
+
+    @contextlib.contextmanager
+    def threads(self, count):
+        before = self.xp.get_num_threads()
+        self.xp.set_num_threads(count)
+        try:
+            yield
+        finally:
+            self.xp.set_num_threads(before)
 
     def from_numpy(self, array):
         if array.dtype == ml_dtypes.bfloat16:
@@ -136,6 +171,12 @@ class Torch(Foreign):
         if array.dtype == self.xp.bfloat16:
             return self.to_numpy(array.detach().view(self.xp.int16)).view(ml_dtypes.bfloat16)
         return array.detach().cpu().numpy()
+
+    def traced(self, function):
+        if self.has("gpu"):
+            return function
+        self.xp.compiler.reset()
+        return self.xp.compile(function, fullgraph=True, backend="eager")
 
     def pullback(self, function, upstream, *arrays):
         nested = arrays[0].requires_grad
@@ -168,7 +209,7 @@ class Jax(Foreign):
         self.device = jax.devices("gpu" if self.name == "jax-cuda" else "cpu")[0]
         wide = {"float64", "int64"} if self.name == "jax-x64" else set()
         place = {"gpu"} if self.name == "jax-cuda" else {"cpu", "raises"}
-        return {"float16", "bfloat16", "float32", "grad", "large"} | wide | place
+        return {"float16", "bfloat16", "float32", "grad", "marks", "large"} | wide | place
 
     @contextlib.contextmanager
     def active(self):
@@ -184,6 +225,13 @@ class Jax(Foreign):
 
     def from_numpy(self, array):
         return self.jax.device_put(array, self.device)
+
+    def traced(self, function):
+        def call(*args, **kwargs):
+            arrays = {k: v for k, v in kwargs.items() if isinstance(v, self.jax.Array)}
+            return self.jax.jit(functools.partial(function, **kwargs))(*args, **arrays)
+
+        return function if self.has("gpu") else call
 
     def pullback(self, function, upstream, *arrays):
         result, pull = self.jax.vjp(function, *arrays)
@@ -205,7 +253,7 @@ class Strict(Foreign):
         import array_api_strict
 
         self.xp, self.device = array_api_strict, array_api_strict.Device("device1")
-        return BASIC - {"float16"}
+        return BASIC - {"float16"} | {"cpu", "raises", "quick"}
 
     def from_numpy(self, array):
         return self.xp.asarray(array, device=self.device)
@@ -222,7 +270,7 @@ class Dask(Foreign):
         import dask.array
 
         self.xp = dask.array
-        return BASIC
+        return BASIC | {"marks"}
 
     def from_numpy(self, array):
         return self.xp.from_array(array, chunks=[max(1, -(-n // 2)) for n in array.shape])
@@ -244,7 +292,7 @@ class CuPy(Foreign):
 
         self.xp = cupy
         cupy.zeros(1)
-        return BASIC | {"gpu"}
+        return BASIC | {"gpu", "marks", "quick", "strides"}
 
     def from_numpy(self, array):
         return self.xp.asarray(array)

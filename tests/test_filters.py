@@ -1,0 +1,103 @@
+"""What top-k, top-p and min-p keep, against exact arithmetic."""
+
+import functools
+
+import numpy as np
+import oracle
+import pytest
+from cases import each
+from harness import assert_close, dtypes, f32, normal
+from numpy import inf, log, nan
+
+import logitkit as lk
+
+FILTERS = {
+    "top_k": {"top_k": 50},
+    "top_p": {"top_p": 0.9},
+    "low_top_p": {"top_p": 0.125, "temperature": 2.0},
+    "min_p": {"min_p": 0.05},
+    "all": {"temperature": 0.8, "top_k": 200, "top_p": 0.9, "min_p": 0.01},
+    "by_row": {
+        "temperature": f32([1, 0.5, 0, 2, 1, 0.7, 1, 3]),
+        "top_k": np.int32([0, 7, 5, 10**6, 1, 299, 40, 0]),
+        "top_p": f32([0.5, 1, 0.3, 0.99, 1, 0.75, 0, 1]),
+        "min_p": f32([0, 0.1, 0, 0, 0.5, 0, 0, 1]),
+    },
+}
+
+
+@functools.cache
+def rows(length):
+    """Flat, ordinary, peaked, tied, all-equal, ascending, signed-zero and half-dead rows."""
+    x = normal(8, length, scale=1) * f32([[0.01], [2], [10], [2], [0], [1], [0.3], [2]])
+    x[3], x[5], x[6], x[7, ::2] = np.round(x[3]), np.sort(x[5]) - 50, np.round(x[6]), -inf
+    return x
+
+
+def check(backend, x, options):
+    result, expected = (
+        backend.run(lk.filter_logits, x, **options),
+        oracle.filter_logits(x, **options),
+    )
+    assert_close(result, expected)
+
+
+@dtypes()
+@each(FILTERS)
+def test_the_kept_set_is_exact(backend, name, dtype):
+    check(backend, rows(700).astype(dtype), FILTERS[name])
+
+
+@pytest.mark.large
+@each(FILTERS, without=["low_top_p", "min_p"])
+def test_the_kept_set_is_exact_on_long_rows(backend, name):
+    x = (
+        rows(50_257).astype("bfloat16").astype("float32")
+    )  # few distinct values keep the oracle quick
+    check(backend, x, FILTERS[name])
+
+
+HALVES = log(f32([0.125, 0.5, 0.125, 0.25]))
+
+
+@pytest.mark.parametrize(
+    ("logits", "options", "kept"),
+    [
+        ([1, 2, 2, 2], {"top_k": 2}, [1, 2]),
+        ([1, 2, 2, 2], {"temperature": 0}, [1]),
+        ([1, 2, 2, 2], {"temperature": 1e-40}, [1]),
+        ([1, 2, 2, 2], {"top_p": 0.0}, [1]),
+        ([1, 2, 2, 2], {"min_p": 1.0}, [1, 2, 3]),
+        ([0, -50, -200, -1e30], {"top_k": 0, "top_p": 1.0, "min_p": 0.0}, [0, 1, 2, 3]),
+        ([0, -50, -200, -1e30], {"top_k": 4, "top_p": f32(1), "min_p": f32(0)}, [0, 1, 2, 3]),
+        ([0, -50, -200, -1e30], {"top_k": 2**40}, [0, 1, 2, 3]),
+        ([-300, -200, 0, -400], {"top_k": 2}, [1, 2]),
+        ([1e8, 0, 1, 2], {"top_k": 2}, [0, 3]),  # the ranking is by logit, before the shift rounds
+        ([0, -inf, 1, -inf], {"top_k": 3}, [0, 2]),
+        ([9, 1, nan, 2], {"top_k": 1, "where": np.array([False, True, False, True])}, [3]),
+        ([inf, 1, inf, inf], {"top_p": 0.5}, [0, 2]),
+        ([-inf] * 4, {"top_k": 2, "top_p": 0.5, "min_p": 0.1}, []),
+        ([0, 0, 0, 0], {"top_p": 0.5}, [0, 1]),
+        ([0, 0, 0, 0], {"top_p": 0.5 * (1 + 2**-23)}, [0, 1]),
+        ([0, 0, 0, 0], {"top_p": 0.5 * (1 + 2**-20)}, [0, 1, 2]),
+        (HALVES, {"top_p": 0.75}, [1, 3]),
+        (HALVES, {"top_p": 0.8}, [0, 1, 3]),
+        (HALVES, {"min_p": 0.5}, [1, 3]),
+        (HALVES, {"top_k": 2, "top_p": 0.6}, [1]),  # top-p sees what top-k left, renormalised
+        (HALVES, {"top_p": 0.6, "temperature": 0.5}, [1]),
+        (HALVES, {"top_p": 0.6, "min_p": 0.4}, [1, 3]),  # min-p comes after top-p
+    ],
+    ids=str,
+)
+def test_rules(backend, logits, options, kept):
+    result = backend.run(lk.filter_logits, f32(logits), **options)
+    assert np.flatnonzero(result != -inf).tolist() == kept
+    assert not np.isnan(result).any()
+
+
+def test_log_prob_of_filtered_logits_scores_a_draw(backend):
+    x, options = rows(700), FILTERS["all"]
+    draws = backend.run(lk.sample, x, seed=0, **options)
+    scores = backend.run(lambda x: lk.log_prob(lk.filter_logits(x, **options), draws), x)
+    assert np.isfinite(scores).all()
+    assert_close(scores, oracle.log_prob(oracle.filter_logits(x, **options), draws), rtol=1e-5)

@@ -1,0 +1,115 @@
+"""torch.compile and torch.export. Inductor is slow, so aot_eager gives the breadth."""
+
+import functools
+
+import pytest
+import torch
+from cases import CALLS, LABELS, SHAPE, SMOOTH_CALLS, each, options_on
+from harness import normal
+
+import logitkit as lk
+
+pytestmark = [
+    pytest.mark.needs("torch"),
+    pytest.mark.large,
+    # Importing Inductor uses this deprecated part of PyTorch.
+    pytest.mark.filterwarnings("ignore:.*torch.jit.script.*"),
+]
+
+X = normal(*SHAPE, scale=1)
+same = functools.partial(torch.testing.assert_close, rtol=1e-5, atol=1e-6)
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    torch.compiler.reset()
+
+
+def check_against_eager(compiled, eager, x, *args):
+    """Both functions return lists; compare those, and the gradients of what has one."""
+
+    def results(function):
+        leaf = x.clone().requires_grad_()
+        outputs = function(leaf, *args)
+        total = sum(output.square().sum() for output in outputs if output.requires_grad)
+        return outputs, torch.autograd.grad(total, leaf)
+
+    same(results(compiled), results(eager), atol=1e-5)
+
+
+@each(CALLS)
+def test_every_call_is_one_graph(backend, name):
+    def function(x, options):
+        return [CALLS[name](x, options), x]
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    check_against_eager(compiled, function, backend.asarray(X), options_on(backend.asarray))
+
+
+def everything(x, labels):
+    return [
+        lk.softmax(x, temperature=0.5),
+        lk.log_softmax(x),
+        lk.logsumexp(x),
+        lk.cross_entropy(x, labels, label_smoothing=0.1),
+        lk.log_prob(x, labels),
+        lk.entropy(x),
+        lk.kl_divergence(x, x * 2),
+        lk.filter_logits(x, top_k=3).exp(),
+        lk.sample(x, top_p=0.9, seed=labels, step=1),
+    ]
+
+
+def test_inductor_with_dynamic_shapes(backend):
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True)
+    for shape, stance in [((4, 300), "default"), ((7, 411), "fail_on_recompile")]:
+        x, labels = backend.asarray(normal(*shape, scale=1)), backend.asarray(range(shape[0]))
+        with torch.compiler.set_stance(stance):
+            check_against_eager(compiled, everything, x, labels)
+
+
+@pytest.mark.parametrize("kind", ["numbers", "tensors"])
+def test_a_new_seed_or_step_does_not_recompile(backend, kind):
+    def draw(x, seed, step):
+        return lk.sample(x, top_k=100, seed=seed, step=step)
+
+    compiled = torch.compile(draw, fullgraph=True, dynamic=True, backend="aot_eager")
+    x, wrap = (
+        backend.asarray(normal(4, 300, scale=1)),
+        int if kind == "numbers" else backend.asarray,
+    )
+    compiled(x, wrap(11), wrap(12))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for seed, step in [(5, 6), (2**40 + 3, 7), (9, 2**33)]:
+            same(compiled(x, wrap(seed), wrap(step)), draw(x, seed, step))
+
+
+def test_no_seed_stays_fresh_and_follows_manual_seed(backend):
+    compiled = torch.compile(lambda x: lk.sample(x), fullgraph=True, backend="aot_eager")
+    x = backend.asarray(normal(8, 300, scale=0))
+    torch.manual_seed(0)
+    first, second = compiled(x).tolist(), compiled(x).tolist()
+    torch.manual_seed(0)
+    assert compiled(x).tolist() == first != second
+
+
+@pytest.mark.needs("default")
+def test_compiled_code_works_on_both_sides_of_portable(backend):
+    compiled = torch.compile(lambda x: lk.softmax(x), fullgraph=True, backend="aot_eager")
+    x = backend.asarray(X)
+    with lk.portable():
+        inside = compiled(x)
+    same(inside, compiled(x))
+
+
+class Module(torch.nn.Module):
+    def forward(self, x, options):
+        return [call(x, options) for call in (*SMOOTH_CALLS.values(), CALLS["sample_options"])]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(backend, strict):
+    options = options_on(backend.asarray)
+    program = torch.export.export(Module(), (backend.asarray(X), options), strict=strict)
+    x, options["labels"] = backend.asarray(X[::-1] * 2), backend.asarray(LABELS[::-1], "int32")
+    same(program.module()(x, options), Module()(x, options))

@@ -1,0 +1,63 @@
+"""Tensors without values prove that a call keeps its device and reads nothing back."""
+
+import pytest
+import torch
+from cases import CALLS, OPTIONS, SHAPE, SMOOTH_CALLS, each, options_on
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import logitkit as lk
+
+pytestmark = pytest.mark.needs("torch")
+
+EVERY_CALL = CALLS | {"fresh_draw": lambda x, options: lk.sample(x, top_p=0.9)}
+
+
+def blank(array, device):
+    return torch.empty(array.shape, dtype=torch.from_numpy(array).dtype, device=device)
+
+
+@each(EVERY_CALL)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("source", ["tensors", "numpy"])
+def test_meta(backend, name, dtype, source):
+    call = EVERY_CALL[name]
+    expected = call(torch.zeros(SHAPE, dtype=dtype), OPTIONS)
+    options = OPTIONS if source == "numpy" else options_on(lambda array: blank(array, "meta"))
+    result = call(torch.empty(SHAPE, dtype=dtype, device="meta"), options)
+    assert (result.device.type, result.shape, result.dtype) == (
+        "meta",
+        expected.shape,
+        expected.dtype,
+    )
+
+
+@each(SMOOTH_CALLS)
+def test_meta_backward(backend, name):
+    x = torch.empty(SHAPE, device="meta", requires_grad=True)
+    CALLS[name](x, options_on(lambda array: blank(array, "meta"))).sum().backward()
+    assert (x.grad.device.type, x.grad.shape) == ("meta", SHAPE)
+
+
+@each(EVERY_CALL)
+def test_fake_cuda(backend, name):
+    call = EVERY_CALL[name]
+    expected = call(torch.zeros(SHAPE), OPTIONS)
+    dtypes = {key: torch.from_numpy(array).dtype for key, array in OPTIONS.items()}
+    with FakeTensorMode():
+        options = {
+            key: torch.empty(array.shape, dtype=dtypes[key], device="cuda:0")
+            for key, array in OPTIONS.items()
+        }
+        result = call(torch.empty(SHAPE, device="cuda:0"), options)
+    assert (str(result.device), result.shape, result.dtype) == (
+        "cuda:0",
+        expected.shape,
+        expected.dtype,
+    )
+
+
+@each(EVERY_CALL)
+def test_the_default_device_is_not_used(backend, name):
+    x, options = backend.asarray(OPTIONS["other"]), options_on(backend.asarray)
+    with torch.device("meta"):
+        assert EVERY_CALL[name](x, options).device == x.device
