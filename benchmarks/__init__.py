@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy measurements. Start with `python -m benchmarks --help`."""
