@@ -1,0 +1,62 @@
+"""One module a library. Only libraries that the caller has imported are looked at."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .base import Backend
+from .numpy import NUMPY
+
+
+def backend_of(value: Any) -> Backend | None:
+    """The backend of an array, or None for anything else."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return NUMPY
+    if isinstance(value, (list, tuple, int, float)):
+        return None
+    # `import a.b as c` is the quickest form for a loaded module, and torch.compile can trace it.
+    if _is_instance(value, "torch", "Tensor"):
+        import logitkit._backends.torch as torch_backend
+
+        return torch_backend.backend_for(value)
+    if _is_instance(value, "jax", "Array"):
+        import logitkit._backends.jax as jax_backend
+
+        return jax_backend.JAX
+    if _is_instance(value, "cupy", "ndarray"):
+        import logitkit._backends.cupy as cupy_backend
+
+        return cupy_backend.CUPY
+    if _is_instance(value, "dask.array", "Array"):
+        import logitkit._backends.dask as dask_backend
+
+        return dask_backend.DASK
+    if hasattr(value, "__array_namespace__"):
+        from array_api_compat import array_namespace
+
+        return Backend(array_namespace(value))
+    return None
+
+
+def backend_of_generator(value: Any) -> Backend | None:
+    """The backend of a stateful random generator, or None for anything else."""
+    if value is None or isinstance(value, int):
+        return None
+    if _is_instance(value, "numpy.random", "Generator"):
+        return NUMPY
+    if _is_instance(value, "torch", "Generator"):
+        import logitkit._backends.torch as torch_backend
+
+        return torch_backend.TORCH
+    return None
+
+
+def library_name(array: Any) -> str:
+    backend = backend_of(array)
+    return type(array).__name__ if backend is None else backend.library
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, getattr(loaded, name))

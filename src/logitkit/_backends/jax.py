@@ -1,0 +1,188 @@
+"""JAX: each call is one compiled computation, eager or not."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.extend.random
+import jax.numpy as jnp
+import numpy as np
+
+from .._kernels import xla
+from .._primitives import Primitives
+from .._types import Array, DType, Rows, Words
+from .base import frozen_draw, settings
+from .numpy import NumPyDtypes
+
+T = TypeVar("T")
+
+# Part of the key of every jit cache, the caller's too, so the two paths never share a trace.
+portable_traces = jax.make_user_context(False)  # type: ignore[no-untyped-call]
+_tracing = threading.local()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _compiled(
+    definition: Callable[..., Array], tree: Any, fixed: tuple[Any, ...], portable: bool, traced: Any
+) -> tuple[Array, Array]:
+    """Run a definition, and say whether it met a bad value."""
+    leaves = [other if leaf is None else leaf[1] for leaf, other in zip(fixed, traced, strict=True)]
+    outer, _tracing.faults = getattr(_tracing, "faults", None), []
+    try:
+        result = definition(*jax.tree.unflatten(tree, leaves))
+        faults = [jnp.any(bad) for bad in _tracing.faults]
+    finally:
+        _tracing.faults = outer
+    return result, functools.reduce(jnp.logical_or, faults) if faults else None
+
+
+class JaxBackend(NumPyDtypes):
+    def run(self, definition: Callable[..., Array], *arguments: Any) -> Array:
+        leaves, tree = jax.tree.flatten(arguments)
+        # Floats are traced, so that a new temperature compiles nothing. The type is part of a
+        # fixed leaf because True and 1 are equal.
+        varying = [isinstance(leaf, (jax.Array, np.int32, float)) for leaf in leaves]
+        pairs = list(zip(leaves, varying, strict=True))
+        fixed = tuple(None if varies else (type(leaf), leaf) for leaf, varies in pairs)
+        traced = [_in_range(leaf) if varies else None for leaf, varies in pairs]
+        portable = getattr(settings, "portable", False)
+        result, faulty = _compiled(definition, tree, fixed, portable, traced)
+        if faulty is not None and self.readable(faulty) and faulty:
+            # Step by step, the definition can read the bad value and name it.
+            definition(*jax.tree.unflatten(tree, [_as_array(leaf) for leaf in leaves]))
+        return result
+
+    def kernels(self, rows: Rows) -> Primitives:
+        return xla.XLA
+
+    def readable(self, array: Array) -> bool:
+        if isinstance(array, jax.core.Tracer):
+            return False
+        return all(device.platform == "cpu" for device in array.devices())
+
+    def defer(self, bad: Array) -> Array:
+        if getattr(_tracing, "faults", None) is not None:
+            _tracing.faults.append(bad)
+        return bad
+
+    def adopt(self, array: Array, like: Array) -> Array:
+        if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and not _has_x64():
+            # Narrowing would wrap a huge label round to a valid one.
+            array = np.clip(array, np.iinfo(array.dtype).min and -(2**31), 2**31 - 1)
+        return jax.device_put(array)
+
+    def beside(self, name: str, array: Array, like: Array) -> Array:
+        return array
+
+    def device(self, array: Array) -> Any:
+        return None
+
+    def kind(self, dtype: DType) -> str | None:
+        return super().kind(dtype) if isinstance(dtype, np.dtype) else None
+
+    def resolve_dtype(self, dtype: Any) -> DType:
+        return jax.dtypes.canonicalize_dtype(np.dtype(dtype))
+
+    def default_float(self, like: Array) -> DType:
+        return np.dtype(np.float64 if _has_x64() else np.float32)
+
+    def index_dtype(self, like: Array) -> DType:
+        return np.dtype(np.int64 if _has_x64() else np.int32)
+
+    def stop_gradient(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def for_derivatives(self, same_values: Callable[..., T], result: T, *inputs: Array) -> T:
+        identity = jax.custom_jvp(lambda result, *inputs: result)
+        identity.defjvp(lambda primals, tangents: jax.jvp(same_values, primals, tangents))
+        return identity(result, *inputs)
+
+    def sum(self, values: Array, axis: int) -> Array:
+        return xla.accurate_sum(values, axis)
+
+    def pick(self, values: Array, indices: Array, axis: int) -> Array:
+        if xla.may_be_sharded():
+            # A gather would fetch the whole row from the other devices.
+            chosen = self.positions(values, axis) == indices
+            return jnp.sum(jnp.where(chosen, values, 0), axis=axis, keepdims=True)
+        return super().pick(values, indices, axis)
+
+    def largest(self, values: Array, count: int | None) -> Array:
+        return super().largest(values, None) if count is None else jax.lax.top_k(values, count)[0]
+
+    def among_first(self, flags: Array, count: Array) -> Array:
+        return xla.among_first(self, flags, count)
+
+    def in_pieces(self, function: Callable[[Array], Array], values: Array, size: int) -> Array:
+        length = values.shape[0]
+        if length <= size:
+            return function(values)
+        pieces = jax.lax.map(function, jnp.pad(values, (0, -length % size)).reshape(-1, size))
+        joined = jnp.moveaxis(pieces, 0, -2)
+        return joined.reshape(*joined.shape[:-2], -1)[..., :length]
+
+    def threefry(self, *words: Array) -> tuple[Array, Array]:
+        # The same cipher as JAX's own generator, which compiles far faster than the unrolled one.
+        unsigned = jnp.broadcast_arrays(*(word.astype(jnp.uint32) for word in words))
+        a, b = jax.extend.random.threefry2x32_p.bind(*unsigned)
+        return a.astype(jnp.int32), b.astype(jnp.int32)
+
+    def traceable(self, word: Any) -> Any:
+        return np.int32(int(word))
+
+    def check_fresh_draw(self, generator: Any, like: Array) -> None:
+        # Inside jit or scan even a constant is a tracer, although the logits may not be.
+        if isinstance(jax.device_put(np.int32(0)), jax.core.Tracer) or _is_batched(like):
+            raise frozen_draw(generator, "seed= a JAX key, or an integer and a step, as arguments")
+
+    def is_key(self, seed: Array, could_be_row_seeds: bool) -> bool:
+        if _is_typed_key(seed):
+            return True
+        if seed.dtype != jnp.uint32 or seed.shape != (2,):
+            return False
+        if could_be_row_seeds:
+            raise ValueError(
+                "seed is a uint32 array of shape (2,), which could be an old-style key or the "
+                "seeds of the two rows; use jax.random.key for a key, or int32 seeds"
+            )
+        return True
+
+    def key_shape(self, key: Array) -> tuple[int, ...]:
+        return tuple(key.shape) if _is_typed_key(key) else ()
+
+    def key_words(self, key: Array) -> Words:
+        data = jax.random.key_data(key) if _is_typed_key(key) else key
+        if data.shape[-1] != 2:
+            bits = jax.vmap(lambda one: jax.random.bits(one, (2,), jnp.uint32))(key.reshape(-1))
+            data = bits.reshape(*key.shape, 2)
+        return Words(data[..., 1].astype(jnp.int32), data[..., 0].astype(jnp.int32))
+
+
+def _has_x64() -> bool:
+    return bool(jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
+
+
+def _is_typed_key(array: Array) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _is_batched(array: Array) -> bool:
+    """Under vmap, one fresh seed would give every member of the batch the same noise."""
+    return isinstance(array, jax.core.Tracer) and array.to_concrete_value() is None
+
+
+def _in_range(leaf: Any) -> Any:
+    """Keep a checked float finite when JAX narrows it."""
+    if isinstance(leaf, float) and leaf > 3e38 and not _has_x64():
+        return 3e38
+    return leaf
+
+
+def _as_array(leaf: Any) -> Any:
+    return jnp.asarray(leaf) if isinstance(leaf, np.int32) else leaf
+
+
+JAX = JaxBackend(jnp)
+JAX.library = "jax"

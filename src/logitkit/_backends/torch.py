@@ -1,0 +1,197 @@
+"""PyTorch. The definitions are differentiable as they stand, so every transform can use them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import array_api_compat.torch
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from .._kernels import torch_glue
+from .._primitives import DEFINITIONS, Primitives
+from .._primitives.threefry import threefry
+from .._types import Array, DType, Rows, Words
+from .base import Backend, frozen_draw
+
+T = TypeVar("T")
+
+_INTEGERS = (
+    *(torch.int64, torch.int32, torch.int16, torch.int8),
+    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
+)
+
+
+def _recording() -> bool:
+    """Whether the operations are being saved as a program, which must not need logitkit to run."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def _transforming() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+class TorchBackend(Backend):
+    def run(self, definition: Callable[..., Array], *arguments: Any) -> Array:
+        return definition(*arguments)
+
+    def kernels(self, rows: Rows) -> Primitives:
+        temperature = rows.temperature
+        learned = isinstance(temperature, torch.Tensor) and temperature.requires_grad
+        if (learned and torch.is_grad_enabled()) or _transforming() or _recording():
+            return DEFINITIONS
+        return torch_glue.choose(rows)
+
+    def readable(self, array: Array) -> bool:
+        return (
+            not torch.compiler.is_compiling()
+            and array.is_cpu
+            and type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            and not torch._C._are_functorch_transforms_active()
+            and not _recording()
+        )
+
+    def traces_host_arrays(self) -> bool:
+        return torch.compiler.is_dynamo_compiling()
+
+    def on_host(self, name: str, value: Any, kinds: tuple[str, ...]) -> Array:
+        if self.traces_host_arrays():
+            return np.asarray(value)
+        return super().on_host(name, value, kinds)
+
+    def adopt(self, array: Array, like: Array) -> Array:
+        if not self.traces_host_arrays():
+            # A copy, as torch takes neither negative strides nor read-only memory.
+            half = array.dtype.itemsize < 4 and array.dtype.kind in "fV"
+            array = np.array(array, np.float32 if half else None, order="C")
+        tensor = torch.as_tensor(array, device="cpu")
+        if tensor.dtype == torch.float64:
+            tensor = tensor.to(self.widest_float(like))
+        return tensor.to(like.device, non_blocking=True)
+
+    def beside(self, name: str, array: Array, like: Array) -> Array:
+        if array.device == like.device:
+            return array
+        if array.ndim == 0 and array.is_cpu:
+            return array.to(like.device, non_blocking=True)
+        return super().beside(name, array, like)
+
+    def kind(self, dtype: DType) -> str | None:
+        if dtype.is_floating_point:
+            return "float"
+        return "integer" if dtype in _INTEGERS else "bool" if dtype == torch.bool else None
+
+    def is_signed(self, dtype: DType) -> bool:
+        return dtype.is_signed
+
+    def default_float(self, like: Array) -> DType:
+        return torch.get_default_dtype()
+
+    def index_dtype(self, like: Array) -> DType:
+        return torch.int64
+
+    def widest_float(self, like: Array) -> DType:
+        return torch.float32 if like.device.type == "mps" else torch.float64
+
+    def compute_dtype(self, dtype: DType) -> DType:
+        return dtype if dtype == torch.float64 else torch.float32
+
+    def stop_gradient(self, array: Array) -> Array:
+        return array.detach()
+
+    def for_derivatives(self, same_values: Callable[..., T], result: T, *inputs: Array) -> T:
+        first: Any = result[0] if isinstance(result, tuple) else result
+        tracked = torch.is_grad_enabled() and any(
+            array is not None and array.requires_grad for array in (first, *inputs)
+        )
+        if tracked or _transforming() or _recording():
+            return same_values(result, *inputs)
+        return result
+
+    def scalar(self, value: float, dtype: DType, like: Array) -> Array:
+        return torch.full((), value, dtype=dtype, device=like.device)
+
+    def arange(self, length: int, dtype: DType, like: Array) -> Array:
+        return torch.arange(length, dtype=dtype, device=like.device)
+
+    def differs(self, integers: Array, number: int) -> Array:
+        return integers.to(torch.int64) != number
+
+    def max(self, values: Array, axis: int) -> Array:
+        return values.amax(axis, keepdim=True)
+
+    def sum(self, values: Array, axis: int) -> Array:
+        return values.sum(axis, keepdim=True, dtype=self.widest_float(values)).to(values.dtype)
+
+    def pick(self, values: Array, indices: Array, axis: int) -> Array:
+        return values.gather(axis, indices)
+
+    def largest(self, values: Array, count: int | None) -> Array:
+        return values.sort(descending=True).values if count is None else values.topk(count).values
+
+    def threefry(self, *words: Array) -> tuple[Array, Array]:
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            return _opaque_threefry(*words)
+        return threefry(*words)
+
+    def check_fresh_draw(self, generator: Any, like: Array) -> None:
+        if generator is None or (
+            isinstance(generator, torch.Generator) and _follows(generator, like)
+        ):
+            return
+        if torch.compiler.is_dynamo_compiling():
+            raise frozen_draw(generator, "seed=None, or an integer and a step")
+        capturing = like.is_cuda and torch.cuda.is_current_stream_capturing()
+        if capturing or torch.compiler.is_exporting() or torch._C._is_tracing():
+            raise frozen_draw(generator, "seed=None, or tensors for seed and step")
+
+    def fresh_words(self, generator: Any, like: Array) -> Words:
+        if generator is None:
+            words = torch.randint(-(2**31), 2**31, (2,), device=like.device).to(torch.int32)
+            return Words(words[0], words[1])
+        words = torch.randint(-(2**31), 2**31, (2,), generator=generator, device=generator.device)
+        if _follows(generator, like):
+            return Words(*words.to(torch.int32).unbind())
+        return Words(*words.tolist())
+
+    def rewinder(self, generator: Any) -> Callable[[], None]:
+        if generator.device.type != "cpu" or torch.compiler.is_compiling():
+            return lambda: None
+        return functools.partial(generator.set_state, generator.get_state())
+
+
+def _follows(generator: torch.Generator, like: Array) -> bool:
+    return isinstance(like, torch.Tensor) and generator.device.type == like.device.type
+
+
+# Inductor takes minutes over the unrolled rounds.
+@torch.library.custom_op("logitkit::threefry", mutates_args=())
+def _opaque_threefry(
+    key0: torch.Tensor, key1: torch.Tensor, counter0: torch.Tensor, counter1: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b = threefry(key0, key1, counter0, counter1)
+    return a.contiguous(), b.contiguous()
+
+
+@_opaque_threefry.register_fake
+def _(*words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    shape = torch.broadcast_shapes(*(word.shape for word in words))
+    return words[0].new_empty(shape), words[0].new_empty(shape)
+
+
+@_opaque_threefry.register_vmap
+def _(info: Any, axes: tuple[int | None, ...], *words: torch.Tensor) -> Any:
+    pairs = zip(words, axes, strict=True)
+    return _opaque_threefry(*(w[None] if a is None else w.movedim(a, 0) for w, a in pairs)), (0, 0)
+
+
+TORCH = TorchBackend(array_api_compat.torch)
+TORCH.library = "torch"
+
+
+def backend_for(tensor: torch.Tensor) -> TorchBackend:
+    return TORCH

@@ -1,0 +1,1 @@
+"""Faster row primitives. They see plain rows and know no option."""

@@ -1,0 +1,175 @@
+"""Row primitives in a form that XLA compiles well."""
+
+import functools
+from collections.abc import Callable
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._primitives import Primitives, cut, score
+from .._primitives.draw import BLOCK, in_blocks
+from .._primitives.shift import shift, split_temperature
+from .._types import Array, Limits, Rows, Scores
+
+if TYPE_CHECKING:
+    from .._backends.base import Backend
+
+
+def may_be_sharded() -> bool:
+    """A tracer does not say how it is sharded, so only a single device rules that out."""
+    return jax.device_count() > 1
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def accurate_sum(values: Array, axis: int) -> Array:
+    """XLA's own sum adds long runs in order, and can be 20 units in the last place off."""
+    if may_be_sharded():
+        # Plain sums need only an all-reduce. The coarse parts add exactly, and the rest is small.
+        coarse = jnp.where(jnp.abs(values) < 2**15, jnp.round(values * 256) / 256, 0)
+        return coarse.sum(axis, keepdims=True) + (values - coarse).sum(axis, keepdims=True)
+
+    def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = a[0] + b[0]
+        b_part = total - a[0]
+        return total, (a[1] + b[1]) + ((a[0] - (total - b_part)) + (b[0] - b_part))
+
+    zero = jnp.zeros((), values.dtype)
+    total, lost = lax.reduce((values, jnp.zeros_like(values)), (zero, zero), add, (axis,))
+    return jnp.expand_dims(jnp.where(jnp.isfinite(total), total + lost, total), axis)
+
+
+@accurate_sum.defjvp
+def _accurate_sum_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return accurate_sum(primals[0], axis), tangents[0].sum(axis, keepdims=True)
+
+
+def among_first(backend: "Backend", flags: Array, count: Array) -> Array:
+    """Find the block, then the entry, since a cumulative sum of the whole row is slow."""
+    blocks = in_blocks(backend, flags)
+    in_block = blocks.sum(-1, dtype=count.dtype)
+    earlier = jnp.cumsum(in_block, -1) < count
+    block = jnp.minimum(earlier.sum(-1, keepdims=True, dtype=count.dtype), blocks.shape[-2] - 1)
+    earlier = backend.positions(in_block, flags.ndim - 1) < block
+    left = count - jnp.where(earlier, in_block, 0).sum(-1, keepdims=True, dtype=count.dtype)
+    inside = jnp.take_along_axis(blocks, block[..., None], -2)[..., 0, :]
+    offset = (jnp.cumsum(inside, -1, count.dtype) < left).sum(-1, keepdims=True, dtype=count.dtype)
+    return backend.positions(flags, flags.ndim - 1) <= block * BLOCK + offset
+
+
+def _bisect(x: Array, keeps: Callable[[Array], Array]) -> Array:
+    """The least float `t` that `keeps(t)`, found bit by bit."""
+    bits = x.dtype.itemsize * 8
+    unsigned = jnp.dtype(f"uint{bits}")
+    sign = jnp.asarray(1 << (bits - 1), unsigned)
+
+    def as_float(rank: Array) -> Array:
+        return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), x.dtype)
+
+    def narrow(step: Array, rank: Array) -> Array:
+        bit = sign >> step.astype(unsigned)
+        trial = rank | (bit - 1)
+        threshold = as_float(trial)
+        # The bit patterns beyond the infinities are NaN.
+        low_enough = jnp.where(jnp.isnan(threshold), trial > sign, keeps(threshold))
+        return jnp.where(low_enough, rank, rank | bit)
+
+    start = jnp.zeros_like(x[..., :1], dtype=unsigned)
+    return as_float(lax.fori_loop(0, bits, narrow, start))
+
+
+def _bisected_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
+    """A cut needs only a threshold, and XLA sorts slowly."""
+    if isinstance(limits.entries, int):
+        return cut.sorted_boundary(rows, limits)
+    x, index = rows.x, rows.backend.index_dtype(rows.x)
+    entries = cut.entry_limit(rows, limits.entries)
+    floor, ties = jnp.full_like(x[..., :1], -inf), entries
+
+    def count(flags: Array) -> Array:
+        return flags.sum(-1, keepdims=True, dtype=index)
+
+    if limits.entries is not None:
+        floor = _bisect(x, lambda threshold: count(x > threshold) < entries)
+        ties = entries - count(x > floor)
+    if limits.mass is None:
+        return floor, ties
+
+    masses = jnp.exp(shift(rows)[0])
+    if limits.entries is not None:
+        masses = jnp.where(cut.prefix(rows, floor, ties), masses, 0)
+    mass = cut.as_array(rows, limits.mass, x.dtype)
+    hold, leave = cut.mass_split(mass)
+    total = accurate_sum(masses, rows.axis)
+    from_head = hold < leave  # The smaller side is the one known more accurately.
+
+    def shortfall(threshold: Array, summed: Any) -> Array:
+        side = summed(jnp.where((x > threshold) == from_head, masses, 0))
+        return jnp.where(from_head, hold * total - side, side - leave * total)
+
+    peak = x.max(-1, keepdims=True)
+    quick = functools.partial(jnp.sum, axis=-1, keepdims=True)
+    found = _bisect(x, lambda threshold: shortfall(threshold, quick) > 0)
+    found = jnp.where(found < peak, found, peak)
+    each = jnp.where(x == found, masses, 0).max(-1, keepdims=True)
+    missing = shortfall(found, lambda values: accurate_sum(values, rows.axis))
+    needed = jnp.clip(jnp.ceil(missing / jnp.where(each > 0, each, 1)), 1, 2**30).astype(index)
+    needed = jnp.where(found == floor, jnp.minimum(needed, ties), needed)
+    return jnp.where(mass >= 1, floor, found), jnp.where(mass >= 1, ties, needed)
+
+
+class XlaPrimitives(Primitives):
+    name = "xla"
+
+    def cut(self, rows: Rows, limits: Limits) -> Array:
+        return cut.cut(rows, limits, _bisected_boundary)
+
+    def score(self, rows: Rows, labels: Array, logsumexp: bool, mean: bool) -> Scores:
+        """The definition, with its first derivative in closed form: one pass over the logits."""
+        backend, axis = rows.backend, rows.axis
+
+        def scores(x: Array, temperature: Array, where: Array, labels: Array) -> Scores:
+            return score.score(Rows(backend, x, axis, temperature, where), labels, logsumexp, mean)
+
+        def with_tangents(primals: Any, tangents: Any) -> tuple[Scores, Scores]:
+            given, labels = Rows(backend, primals[0], axis, *primals[1:3]), primals[3]
+            summary = score.summarise(given, labels)
+            result = score.scores_from(given, labels, summary, logsumexp, mean)
+            return result, _score_tangents(given, labels, summary, result, *tangents[:2])
+
+        differentiable = jax.custom_jvp(scores)
+        differentiable.defjvp(with_tangents)
+        return differentiable(rows.x, rows.temperature, rows.where, labels)
+
+
+def _score_tangents(
+    rows: Rows, labels: Array, summary: score.Summary, result: Scores, dx: Array, dt: Array
+) -> Scores:
+    axis, shifted = rows.axis, summary.shifted
+    p = jnp.exp(shifted) / (1 + summary.excess)
+    dead, frozen = shifted == -inf, summary.peak == inf
+    moved = dx.astype(p.dtype)
+    if rows.temperature is not None:
+        cold, divisor = split_temperature(rows, p.dtype)
+        moved = (moved - jnp.where(dead, 0, shifted) * dt.astype(p.dtype)) / divisor
+        frozen = frozen | cold
+    moved = jnp.where(dead, 0, moved)
+
+    def along(slopes: Array, still: Array) -> Array:
+        return jnp.where(still, 0, (slopes * moved).sum(axis, keepdims=True))
+
+    log_prob = logsumexp = mean = None
+    if result.log_prob is not None:
+        chosen = rows.backend.positions(p, axis) == labels
+        slopes = jnp.where(chosen, -jnp.expm1(result.log_prob), -p)
+        log_prob = along(slopes, frozen | (result.log_prob == -inf))
+    if result.logsumexp is not None:
+        logsumexp = along(p, result.logsumexp == -inf)
+    if result.mean_log_prob is not None:
+        mean = along(score.live_share(rows) - p, frozen | (result.mean_log_prob == -inf))
+    return Scores(log_prob, logsumexp, mean)
+
+
+XLA = XlaPrimitives()
