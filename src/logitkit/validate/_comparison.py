@@ -1,0 +1,121 @@
+"""The report that `compare` returns."""
+
+from dataclasses import dataclass
+
+from ._report import Report, table
+
+_MEASURES = {
+    "mean_tv": "mean total variation",
+    "max_tv": "largest total variation",
+    "mean_kl": "mean KL(a || b)",
+    "max_kl": "largest KL(a || b)",
+    "max_centred": "largest centred difference",
+    "flips": "rows with a top-1 flip",
+    "nan_mismatches": "rows with a NaN mismatch",
+    "mask_mismatches": "rows with a mask mismatch",
+}
+
+
+@dataclass(frozen=True)
+class RowDifference:
+    """How one row differs.
+
+    Attributes:
+        index: The row's place in the batch shape.
+        tv: Total variation.
+        centred: The largest centred difference.
+        top_a: The top class in `a`.
+        top_b: The top class in `b`.
+        margin: How far `top_b` lies below `top_a` among `a`'s logits.
+        mismatch: "NaN" or "mask" if only one side has it, else "".
+    """
+
+    index: tuple[int, ...]
+    tv: float
+    centred: float
+    top_a: int
+    top_b: int
+    margin: float
+    mismatch: str
+
+    def _cells(self) -> list[str]:
+        row = str(list(self.index))
+        if self.mismatch == "NaN":
+            return [row, "-", "-", "NaN mismatch"]
+        remarks = ["mask mismatch"] if self.mismatch else []
+        if self.top_a != self.top_b:
+            remarks.append(f"top-1 {self.top_a} -> {self.top_b}, margin {self.margin:.2g}")
+        return [row, f"{self.tv:.2g}", f"{self.centred:.2g}", "; ".join(remarks)]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Report):
+    """How two arrays of logits differ. Distances leave out the rows that hold NaN.
+
+    Attributes:
+        rows: The number of rows.
+        classes: The length of a row.
+        precision: The dtype that chose the default limits.
+        limits: The most that each judged measure may be, by attribute name.
+        mean_tv: The mean over rows of the total variation, the probability mass that moved.
+        max_tv: The largest total variation of a row.
+        mean_kl: The mean over rows of KL(a || b).
+        max_kl: The largest KL(a || b) of a row.
+        max_centred: The largest entry of `|a - b|` once each row's mean difference is removed.
+        flips: The number of rows whose top class differs.
+        nan_mismatches: The number of rows that hold NaN on one side only.
+        mask_mismatches: The number of rows with an entry that is masked on one side only.
+        nan_in_both: The number of rows that hold NaN on both sides.
+        worst_rows: Up to five rows, mismatches first, then those furthest along to a limit.
+        widest_flips: Up to five top-1 flips, the largest margin first.
+    """
+
+    rows: int
+    classes: int
+    precision: str
+    limits: dict[str, float]
+    mean_tv: float
+    max_tv: float
+    mean_kl: float
+    max_kl: float
+    max_centred: float
+    flips: int
+    nan_mismatches: int
+    mask_mismatches: int
+    nan_in_both: int
+    worst_rows: tuple[RowDifference, ...]
+    widest_flips: tuple[RowDifference, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether every measure is within its limit, and not every row is NaN."""
+        return self.nan_in_both < self.rows and not any(map(self._exceeds, self.limits))
+
+    def _exceeds(self, measure: str) -> bool:
+        return getattr(self, measure) > self.limits.get(measure, float("inf"))
+
+    def _cells(self, measure: str) -> list[str]:
+        value = getattr(self, measure)
+        shown = f"{value:,}" if isinstance(value, int) else f"{value:.2g}"
+        limit = f"{self.limits[measure]:g}" if measure in self.limits else "-"
+        remark = "FAIL" if self._exceeds(measure) else ""
+        if measure == "flips" and self.flips:
+            remark = f"largest margin {self.widest_flips[0].margin:.2g}"
+        return [_MEASURES[measure], shown, limit, remark]
+
+    def __str__(self) -> str:
+        parts = [
+            f"{'AGREE' if self.ok else 'DIFFER'}: {self.rows:,} x {self.classes:,} logits"
+            f" at {self.precision} precision",
+            table([["measure", "value", "limit", ""], *map(self._cells, _MEASURES)]),
+        ]
+        if self.worst_rows:
+            header = ["worst rows", "total variation", "centred", ""]
+            parts.append(table([header, *(row._cells() for row in self.worst_rows)]))
+        if self.nan_in_both:
+            parts.append(f"Not compared, as both sides hold NaN: {self.nan_in_both:,} of the rows.")
+        if self.ok and self.precision in ("float16", "bfloat16"):
+            parts.append(
+                f"Rounding in {self.precision} can hide a subtle bug: only float32 can exclude one."
+            )
+        return "\n".join(parts)

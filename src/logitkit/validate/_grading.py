@@ -1,0 +1,44 @@
+"""Grade results against exact ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ._host import FORMATS, Floats
+from ._reference import Exact
+
+RIGHT, IMPRECISE, WRONG = range(3)
+
+
+class Grade(NamedTuple):
+    """The verdict on the worst entry."""
+
+    level: int
+    ulp: float  # the largest error of any entry
+    place: tuple[int, ...]
+
+
+def grade(got: Floats, want: Exact, dtype: str, logarithmic: bool) -> Grade:
+    """Hold `got` to the bound `(8 + 2d) eps`. Beyond it, tell lost digits from wrong values."""
+    eps, smallest_normal, largest = FORMATS[dtype]
+    with np.errstate(all="ignore"):
+        overflows = np.where(want.scale > largest, np.sign(want.value) * np.inf, want.value)
+        exempt = (
+            (np.isinf(got) & (got == overflows))
+            | (np.isnan(got) & np.isnan(want.value))
+            # Half precision is computed in float32, so only its subnormals may be flushed.
+            | (np.maximum(np.abs(got), want.scale) < min(smallest_normal, 2.0**-126))
+        )
+        error = np.where(exempt, 0.0, np.abs((got - want.value) - want.residual))
+        error = np.where(np.isnan(error), np.inf, error)
+        scale = np.maximum(np.where(np.isfinite(want.scale), want.scale, 1.0), smallest_normal)
+        ulp = error / np.ldexp(eps, np.frexp(scale)[1] - 1)
+        # Further from the maximum than this, an entry underflows and earns no more slack.
+        distance = np.minimum(want.distance, -np.log(smallest_normal * eps))
+        bound = (8 + 2 * distance) * eps
+        # The textbook formulas round at 1 inside the logarithm, and lose digits in long sums.
+        textbook = np.maximum(bound, eps**0.5) * (np.maximum(scale, 1) if logarithmic else scale)
+        level = (error > bound * scale).astype(int) + (error > textbook)
+    worst = np.where(level == level.max(), ulp, -1).argmax()
+    index = tuple(map(int, np.unravel_index(worst, got.shape)))
+    return Grade(int(level.max()), float(ulp.max()), index)

@@ -1,0 +1,73 @@
+"""Read arrays of any library, device and dtype into NumPy."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import array_api_compat as compat  # type: ignore[import-untyped, unused-ignore]
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float64]
+
+# np.save keeps the bits of an ml_dtypes.bfloat16 array but records only their width.
+RAW_16_BITS = "void16"
+
+
+class FloatFormat(NamedTuple):
+    eps: float
+    smallest_normal: float
+    largest: float
+
+
+# Coarsest first. NumPy has no bfloat16 to ask.
+FORMATS = {
+    "bfloat16": FloatFormat(2.0**-7, 2.0**-126, (2 - 2.0**-7) * 2.0**127),
+    "float16": FloatFormat(2.0**-10, 2.0**-14, 65504.0),
+    "float32": FloatFormat(2.0**-23, 2.0**-126, (2 - 2.0**-23) * 2.0**127),
+    "float64": FloatFormat(2.0**-52, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023),
+}
+
+
+def as_array(x: Any) -> Any:
+    """Leave arrays where they are; give anything else to NumPy."""
+    return x if compat.is_array_api_obj(x) else np.asarray(x)
+
+
+def dtype_name(dtype: Any) -> str:
+    """Name a dtype of any library as NumPy would: "float32", "bfloat16", "int64"."""
+    if isinstance(dtype, type):
+        dtype = np.dtype(dtype)
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
+
+
+def is_floating(name: str) -> bool:
+    return name.startswith(("float", "bfloat"))
+
+
+def require_real(x: Any, argument: str) -> None:
+    name = dtype_name(x.dtype)
+    if not (is_floating(name) or name.startswith(("int", "uint", "bool"))):
+        raise TypeError(f"{argument} has dtype {name}, but it must hold real numbers")
+
+
+def to_numpy(x: Any) -> NDArray[Any]:
+    """Bring `x` to the host without changing a value. bfloat16 arrives as float32."""
+    name = dtype_name(x.dtype)
+    foreign = name.startswith(("bfloat", "float8"))
+    if name == RAW_16_BITS:
+        return (np.asarray(x).view("<u2").astype(np.uint32) << 16).view(np.float32)
+    if compat.is_torch_array(x):
+        x = x.detach().cpu()
+        return (x.float() if foreign else x).numpy(force=True)
+    if compat.is_cupy_array(x):
+        x = x.get()
+    elif not (compat.is_numpy_array(x) or compat.is_jax_array(x) or compat.is_dask_array(x)):
+        x = np.from_dlpack(x)
+    return np.asarray(x, dtype=np.float32 if foreign else None)
+
+
+def to_logits(x: Any) -> Floats:
+    """Copy `x` to contiguous float64, with -inf under the mask of a NumPy masked array."""
+    values = np.array(to_numpy(x), dtype=np.float64, order="C")
+    if np.ma.is_masked(x):
+        values[x.mask] = -np.inf
+    return values

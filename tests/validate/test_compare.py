@@ -1,0 +1,174 @@
+import json
+import tracemalloc
+
+import jax.numpy as jnp
+import ml_dtypes
+import mpmath
+import numpy as np
+import pytest
+import torch
+
+from logitkit.validate import _compare, compare
+
+
+def logits(*shape, dtype=np.float32):
+    return (3 * np.random.default_rng(0).normal(size=shape)).astype(dtype)
+
+
+def exact_measures(a, b):
+    """Total variation, KL and largest centred difference of one pair of rows."""
+    with mpmath.workdps(50):
+        masses = [[mpmath.exp(float(value)) for value in row] for row in (a, b)]
+        p, q = ([mass / sum(row) for mass in row] for row in masses)
+        gaps = [mpmath.mpf(float(x)) - float(y) for x, y in zip(a, b, strict=True)]
+        return (
+            float(sum(abs(x - y) for x, y in zip(p, q, strict=True)) / 2),
+            float(sum(x * mpmath.log(x / y) for x, y in zip(p, q, strict=True))),
+            float(max(abs(gap - sum(gaps) / len(gaps)) for gap in gaps)),
+        )
+
+
+@pytest.mark.parametrize("noise", [1e-7, 1e-2, 5.0])
+@pytest.mark.parametrize("tile", [7, 50, 2**18])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_measures_match_mpmath_however_the_input_is_tiled(monkeypatch, noise, tile, axis):
+    monkeypatch.setattr(_compare, "TILE_ENTRIES", tile)
+    a = logits(3, 4, 20, dtype=np.float64)
+    b = a + noise * np.random.default_rng(1).normal(size=a.shape)
+    tv, kl, centred = np.array(list(map(exact_measures, a.reshape(12, 20), b.reshape(12, 20)))).T
+    shares = []
+    report = compare(*(np.moveaxis(x, -1, axis) for x in (a, b)), axis, progress=shares.append)
+    got = [report.mean_tv, report.max_tv, report.mean_kl, report.max_kl, report.max_centred]
+    want = [tv.mean(), tv.max(), kl.mean(), kl.max(), centred.max()]
+    np.testing.assert_allclose(got, want, rtol=1e-6)
+    assert report.flips == (a.argmax(-1) != b.argmax(-1)).sum()
+    for flip in report.widest_flips:
+        row = a[flip.index]
+        assert (flip.top_a, flip.top_b) == (row.argmax(), b[flip.index].argmax())
+        assert flip.margin == pytest.approx(row.max() - row[flip.top_b])
+    assert shares == sorted(shares)
+    assert shares[-1] == 1
+
+
+def test_a_constant_shift_of_a_row_is_no_difference():
+    a = np.round(logits(50, 30) * 64) / 64
+    report = compare(a, a + np.arange(50, dtype=np.float32)[:, None] * 100)
+    assert report.ok
+    assert (report.max_tv, report.max_kl, report.max_centred, report.worst_rows) == (0, 0, 0, ())
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
+def test_one_broken_row_among_thousands_fails(dtype):
+    a = logits(40, 200, 64, dtype=np.float64)
+    b = a.astype(dtype)
+    assert compare(a, b).ok
+    b[31, 7] = b[31, 8]
+    report = compare(a, b)
+    assert not report.ok
+    assert report.worst_rows[0].index == (31, 7)
+
+
+def test_a_broken_tail_fails_though_no_mass_moves():
+    report = compare(np.float32([[0, -30, -40]]), np.float32([[0, -40, -30]]))
+    assert report.max_tv < 1e-12
+    assert not report.ok
+
+
+def test_libraries_and_dtypes_mix():
+    a = logits(6, 40)
+    tensor = torch.tensor(a, requires_grad=True)
+    assert compare(tensor, jnp.asarray(a)).max_tv == 0
+    assert compare(a.tolist(), a.astype(">f4")).max_tv == 0
+    report = compare(tensor.bfloat16(), jnp.asarray(a, jnp.bfloat16))
+    assert (report.precision, report.max_tv) == ("bfloat16", 0)
+    assert compare(np.int8([-100, 100]), [0, 200]).ok
+
+
+@pytest.mark.parametrize("precision", ["float16", np.float16, torch.float16, jnp.float16])
+def test_precision_names_the_dtype_of_upcast_logits(precision):
+    a = logits(20, 40)
+    b = a.astype(np.float16).astype(np.float32)
+    assert not compare(a, b).ok
+    report = compare(a, b, precision=precision)
+    assert report.ok
+    assert "only float32 can exclude" in str(report)
+
+
+def test_limits_can_be_overridden():
+    a = logits(20, 40)
+    assert compare(a, a * 1.01, mean_tv=0.1, max_tv=0.1, max_centred=1).ok
+    assert not compare(a, a * 1.01, mean_tv=0.1, max_tv=0, max_centred=1).ok
+    assert "only float32" not in str(compare(a, a))
+
+
+inf, nan = np.inf, np.nan
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "ok", "nan_mismatches", "mask_mismatches"),
+    [
+        ([0, 1, nan], [0, 1, 2], False, 1, 0),
+        ([0, 1, nan], [nan, nan, nan], True, 0, 0),
+        ([0, 1, -inf], [0, 1, -inf], True, 0, 0),
+        ([0, 1, -inf], [0, 1, -1e9], True, 0, 0),
+        ([0, 1, -1e4], [0, 1, -3e38], True, 0, 0),
+        ([0, 1, -inf], [0, 1, -200], False, 0, 1),
+        ([0, 1, -200], [0, 1, -1e9], False, 0, 1),
+        ([-inf, -inf, -inf], [-inf, -inf, -inf], True, 0, 0),
+        ([-inf, -inf, -inf], [0, 0, 0], False, 0, 1),
+        ([inf, 0, inf], [inf, 5, inf], True, 0, 0),
+        ([inf, 0, 1], [9, 0, 1], False, 0, 1),
+    ],
+)
+def test_special_values(a, b, ok, nan_mismatches, mask_mismatches):
+    report = compare([[0, 1, 2], a], [[0, 1, 2], b])
+    assert (report.ok, report.nan_mismatches) == (ok, nan_mismatches)
+    assert report.mask_mismatches == mask_mismatches
+    assert not np.isnan([report.mean_tv, report.mean_kl, report.max_centred]).any()
+    assert [row.index for row in report.worst_rows] == ([] if ok else [(1,)])
+    assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["ok"] is ok
+
+
+def test_nothing_but_nan_is_no_agreement():
+    assert not compare([[nan, 0]], [[nan, 0]]).ok
+
+
+def test_a_masked_array_masks():
+    assert compare(np.ma.array([0, 1, nan], mask=[0, 0, 1]), [0, 1, -inf]).ok
+
+
+@pytest.mark.parametrize("shape", [(2**12, 2**11), (2**23,), (2**11, 2**11, 2)])
+def test_memory_does_not_grow_with_the_input(monkeypatch, shape):
+    monkeypatch.setattr(_compare, "TILE_ENTRIES", 2**14)
+    a = np.zeros(shape, np.float16, order="F")
+    tracemalloc.start()
+    compare(a, a)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < a.nbytes / 2
+
+
+def test_assert_ok_raises_with_the_table():
+    compare([0, 1], [1, 2]).assert_ok()
+    report = compare([0, 1], [1, 0])
+    with pytest.raises(AssertionError, match="top-1 1 -> 0, margin 1") as raised:
+        report.assert_ok()
+    assert str(raised.value) == str(report)
+    assert not report
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "error", "words"),
+    [
+        ([1, 2], [1, 2, 3], {}, ValueError, r"\(2,\) and b is \(3,\)"),
+        ([], [], {}, ValueError, "nothing to compare"),
+        ([1, 2], [1, 2], {"axis": 1}, ValueError, "axis 1"),
+        ([1, 2], [1j, 2], {}, TypeError, "b has dtype complex128"),
+        ([1, 2], [1, 2], {"precision": "half"}, ValueError, "precision is 'half'"),
+        ([1, 2], [1, 2], {"max_tv": nan}, ValueError, "max_tv is nan"),
+        (np.zeros(2, ml_dtypes.float8_e5m2), [1, 2], {}, TypeError, "no default limits"),
+    ],
+)
+def test_bad_arguments(a, b, options, error, words):
+    with pytest.raises(error, match=words):
+        compare(a, b, **options)

@@ -1,0 +1,96 @@
+import jax.numpy as jnp
+import matplotlib
+import numpy as np
+import pytest
+import scipy.special
+import torch
+from matplotlib import pyplot
+
+from logitkit import plot
+
+PLOTS = [plot.probabilities, plot.temperatures, plot.filtered]
+
+
+@pytest.fixture(autouse=True)
+def no_window():
+    matplotlib.use("agg")
+    yield
+    pyplot.close("all")
+
+
+def texts(artists):
+    return [artist.get_text() for artist in artists]
+
+
+def heights(ax):
+    return [[bar.get_height() for bar in bars] for bars in ax.containers]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        list,
+        np.float16,
+        lambda x: torch.tensor([x], dtype=torch.bfloat16, requires_grad=True),
+        lambda x: jnp.array(x, jnp.bfloat16),
+    ],
+)
+def test_probabilities_of_any_array(make):
+    ax = plot.probabilities(make([1.0, 2.0, 0.5]), ["cat", "dog", "fox"])
+    assert texts(ax.get_xticklabels()) == ["cat", "dog", "fox"]
+    assert texts(ax.texts) == ["23.1%", "62.9%", "14.0%"]
+    np.testing.assert_allclose(heights(ax), [[0.23122390, 0.62853172, 0.14024438]], rtol=1e-7)
+
+
+def test_temperatures_stand_side_by_side():
+    ax = plot.temperatures([2.0, 1.0, 0.1], temperatures=[0.5, 2])
+    want = [[0.86377712, 0.11689952, 0.01932336], [0.50168776, 0.30428901, 0.19402324]]
+    np.testing.assert_allclose(heights(ax), want, rtol=1e-6)
+    assert texts(ax.get_legend().get_texts()) == ["T = 0.5", "T = 2"]
+    cold, hot = (bars[0] for bars in ax.containers)
+    assert cold.get_x() + cold.get_width() == pytest.approx(hot.get_x())
+
+
+def test_a_long_row_shows_its_top_entries_and_one_bar_for_the_rest():
+    x = np.random.default_rng(0).normal(size=50_000) * 3
+    order = np.argsort(-x)
+    p = scipy.special.softmax(x)[order]
+    ax = plot.probabilities(x, top=4)
+    assert texts(ax.get_xticklabels()) == [*map(str, order[:4]), "49,996 others"]
+    np.testing.assert_allclose(heights(ax), [[*p[:4], p[4:].sum()]])
+    kept, cut = heights(plot.filtered(x, top_k=100, top=4))
+    np.testing.assert_allclose(kept, [*p[:4], p[4:100].sum()])
+    np.testing.assert_allclose(cut, [0, 0, 0, 0, p[100:].sum()])
+
+
+def test_filtered_ranks_and_counts():
+    ax = plot.filtered([2.0, 2.5, 0.1, -1.0], list("abcd"), top_p=0.9)
+    assert texts(ax.get_xticklabels()) == list("bacd")
+    assert texts(ax.get_legend().get_texts()) == ["kept: 2 of 4, 93.0%", "cut: 2 of 4, 7.0%"]
+    assert ax.get_ylim()[1] > 0.7  # room for the percentage and the legend
+
+
+@pytest.mark.parametrize("draw", PLOTS)
+def test_labels_are_drawn_as_typed_on_the_given_axes(draw):
+    _, (other, ax) = pyplot.subplots(ncols=2)
+    assert draw([4, 3, 2, 1], ["$x$", "_id", r"$\nonsense{$", "\n"], ax=ax) is ax
+    ax.figure.canvas.draw()  # mathtext would refuse the third label
+    assert texts(ax.get_xticklabels()) == ["$x$", "_id", r"$\nonsense{$", r"\n"]
+    assert not other.has_data()
+
+
+@pytest.mark.parametrize("draw", PLOTS)
+@pytest.mark.parametrize(
+    ("logits", "options", "words"),
+    [
+        (np.zeros((2, 3)), {}, r"shape \(2, 3\)"),
+        ([], {}, r"shape \(0,\)"),
+        ([0, np.nan], {}, r"logits\[1\] is NaN"),
+        ([0, 1], {"labels": ["a"]}, "labels has 1"),
+        ([0, 1], {"top": 0}, "top is 0"),
+    ],
+)
+def test_bad_input_draws_nothing(draw, logits, options, words):
+    with pytest.raises(ValueError, match=words):
+        draw(logits, **options)
+    assert not pyplot.get_fignums()
