@@ -13,7 +13,7 @@ OTHER = np.linspace(-1.0, 2.0, 20, dtype=np.float32).reshape(SHAPE) ** 2
 
 
 def _labels(x, axis):
-    return np.zeros(np.delete(x.shape, axis).astype(int), np.int32)
+    return np.zeros([size for i, size in enumerate(x.shape) if i != axis % x.ndim], np.int32)
 
 
 def _cross_entropy(x, axis=-1, **options):

@@ -44,6 +44,8 @@ def pytest_configure(config):
         os.environ.update(TRITON_INTERPRET="1", LOGITKIT_TRITON="1")
     # The GPU libraries and pytest's workers share one card.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.stash[BACKENDS] = [backend for name in names for backend in harness.load(name)]
 
 

@@ -14,6 +14,7 @@ mp = mpmath.mp.clone()
 mp.dps = 80
 INF = float("inf")
 STEP = mp.mpf(2) ** -70  # of the central differences; their error is about STEP**2
+NOISE = 1e-30  # derivatives below this are zero
 SLACK = 1 - mp.mpf(2) ** -22
 
 
@@ -181,6 +182,7 @@ def grad(function, *args, upstream=None):
     return [g.astype(float) for g in _grad(function, [exact(a).copy() for a in args], upstream)]
 
 
+@np.errstate(invalid="ignore")  # NaN under a mask
 def hvp(function, *args, upstream=None, directions):
     """The Hessian of sum(upstream * function(*args)) times `directions`, as float64."""
 

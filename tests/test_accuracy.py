@@ -24,8 +24,12 @@ def reference(length, dtype, temperature=1.0):
     x[3, length // 2] = 30
     x = x.astype(dtype)
     labels = np.array([0, length - 1, length // 3, length // 2])
-    logs = oracle.log_softmax(x, temperature=temperature).astype(float)
-    probabilities = oracle.softmax(x, temperature=temperature).astype(float)
+    exact = oracle.log_softmax(x, temperature=temperature)
+    probabilities, logs = np.empty((2, *x.shape))
+    for row in range(4):  # rounding only the distinct values keeps long rows quick
+        _, first, inverse = np.unique(x[row].astype(float), True, True)
+        logs[row] = exact[row, first].astype(float)[inverse]
+        probabilities[row] = np.array([*map(oracle.mp.exp, exact[row, first])], float)[inverse]
     return x, labels, probabilities, logs, oracle.logsumexp(x).astype(float)
 
 

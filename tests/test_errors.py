@@ -205,7 +205,7 @@ def test_a_marked_row_reaches_the_reduced_loss(backend, options, reduction):
 
 @pytest.mark.needs("raises")
 def test_a_negative_class_weight_raises(backend):
-    with pytest.raises(ValueError, match=r"class_weight\[3\]"):
+    with pytest.raises(ValueError, match=r"class_weight.*-1.*3"):
         backend.run(loss, X, class_weight=f32([1, 1, 1, -1, 1]))
 
 
@@ -213,7 +213,7 @@ def test_a_negative_class_weight_raises(backend):
 def test_a_row_of_a_batch_with_two_axes_is_named_by_both(backend):
     labels = np.zeros((4, 4), np.int32)
     labels[1, 3] = 7
-    with pytest.raises(ValueError, match=r"targets\[1, 3\] is 7.*row"):
+    with pytest.raises(ValueError, match=r"targets.*7.*row \(1, 3\)"):
         backend.run(loss, CUBE, labels)
 
 

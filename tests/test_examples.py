@@ -105,16 +105,6 @@ def test_draws_from_bfloat16_cover_the_row(backend, dtype):
 
 
 @pytest.mark.large
-@pytest.mark.needs("native")
-def test_draws_reach_a_far_tail(backend):
-    """The definitions get a tenth of these draws in test_sample_statistics.py."""
-    logits = np.full(2**18, -17, np.float32)
-    logits[0] = 0
-    draws = backend.run(lk.sample, logits, seed=0, num_samples=100_000)
-    assert abs(np.count_nonzero(draws) - 1074) < 4 * 1074**0.5
-
-
-@pytest.mark.large
 @dtypes()
 def test_top_p_counts_a_flat_row_exactly(backend, dtype):
     kept = backend.run(lk.filter_logits, np.zeros(50_001, dtype), top_p=0.9) > -inf

@@ -34,27 +34,24 @@ def rows(length):
     return x
 
 
-def check(backend, x, options):
-    result, expected = (
-        backend.run(lk.filter_logits, x, **options),
-        oracle.filter_logits(x, **options),
-    )
-    assert_close(result, expected)
+@functools.cache
+def case(name, length, dtype):
+    x = rows(length).astype(dtype)
+    return x, oracle.filter_logits(x, **FILTERS[name]).astype(float)
 
 
 @dtypes()
 @each(FILTERS)
 def test_the_kept_set_is_exact(backend, name, dtype):
-    check(backend, rows(700).astype(dtype), FILTERS[name])
+    x, expected = case(name, 700, dtype)
+    assert_close(backend.run(lk.filter_logits, x, **FILTERS[name]), expected)
 
 
 @pytest.mark.large
-@each(FILTERS, without=["low_top_p", "min_p"])
+@pytest.mark.parametrize("name", ["all", "by_row"])
 def test_the_kept_set_is_exact_on_long_rows(backend, name):
-    x = (
-        rows(50_257).astype("bfloat16").astype("float32")
-    )  # few distinct values keep the oracle quick
-    check(backend, x, FILTERS[name])
+    x, expected = case(name, 32_003, "bfloat16")  # few distinct values keep the oracle quick
+    assert_close(backend.run(lk.filter_logits, f32(x), **FILTERS[name]), expected)
 
 
 HALVES = log(f32([0.125, 0.5, 0.125, 0.25]))

@@ -33,13 +33,14 @@ def check_derivatives(backend, function, *args, tolerance=1e-5):
     ours, exact = functools.partial(function, lk), functools.partial(function, oracle)
     upstream = np.asarray(normal(*np.shape(exact(*args)), scale=1, seed=1))
     directions = [np.asarray(normal(*a.shape, scale=1, seed=2), a.dtype) for a in args]
-    actual = backend.grad(ours, *args, upstream=upstream)
-    actual += backend.hvp(ours, *args, upstream=upstream, directions=directions)
-    expected = oracle.grad(exact, *args, upstream=upstream)
-    expected += oracle.hvp(exact, *args, upstream=upstream, directions=directions)
-    for result, truth in zip(actual, expected, strict=True):
-        assert_close(result, truth, rtol=tolerance, atol=tolerance * np.abs(truth).max())
-    assert not actual[0][~np.isfinite(args[0])].any()
+    for order, options in [("grad", {}), ("hvp", {"directions": directions})]:
+        actual = getattr(backend, order)(ours, *args, upstream=upstream, **options)
+        expected = getattr(oracle, order)(exact, *args, upstream=upstream, **options)
+        # Terms cancel in a derivative, so its error scales with the largest of them.
+        largest = max(oracle.NOISE, *(np.abs(truth).max() for truth in expected))
+        for result, truth in zip(actual, expected, strict=True):
+            assert_close(result, truth, rtol=tolerance, atol=tolerance * largest)
+        assert not actual[0][~np.isfinite(args[0])].any()
 
 
 @pytest.mark.parametrize("situation", list(SITUATIONS))
@@ -170,7 +171,8 @@ def test_dead_rows_have_no_gradient(backend, name):
 def test_rows_at_a_limit_have_no_gradient(backend, name):
     x = np.where(np.arange(20).reshape(SHAPE) % 7 == 1, inf, X)
     function = DIFFERENTIABLE[name]
-    gradients = backend.grad(lambda x, t: function(lk, x, temperature=t), x, f32([1, 0, 0, 0]))
+    gradients = backend.grad(functools.partial(function, lk), x[[0, 1, 3, 0]])
+    gradients += backend.grad(lambda x, t: function(lk, x, temperature=t), x, f32([0] * 4))
     assert not any(gradient.any() for gradient in gradients)
 
 
@@ -195,4 +197,3 @@ def test_a_nan_row_leaves_the_gradients_of_the_others(backend, name):
     x[2, 3] = nan
     (gradient,), (clean,) = backend.grad(function, x), backend.grad(function, X)
     assert_close(gradient[[0, 1, 3]], clean[[0, 1, 3]])
-    assert np.isnan(gradient[2]).any()

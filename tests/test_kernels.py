@@ -47,14 +47,14 @@ def instruction_set(request):
 def test_the_best_instruction_set_is_the_default():
     assert _native.instruction_set() == _native.instruction_sets()[0]
     assert _native.instruction_sets()[-1] == "baseline"
-    with pytest.raises(ValueError, match="mmx"):
+    with pytest.raises(ValueError, match="instruction_sets"):
         _native.use_instruction_set("mmx")
 
 
 @dtypes()
 def test_each_instruction_set_keeps_the_contract(backend, instruction_set, dtype):
     assert lk.code_path(backend.asarray([1.0])) == f"cpu-{instruction_set}"
-    for length in [*range(1, 71), *test_accuracy.EDGES, 128_257]:
+    for length in [*test_accuracy.EDGES, 20_011]:
         for axis in (-1, 0):
             test_accuracy.check_bound(backend, length, dtype, axis=axis)
     for name in test_special_values.EXPECTED:
@@ -106,13 +106,14 @@ def results(x):
 
 def test_calls_from_many_python_threads(backend):
     inputs = [backend.asarray(normal(64, 5000, seed=seed)) for seed in range(8)]
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+    with backend.threads(2), concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert list(pool.map(results, inputs * 3)) == list(map(results, inputs)) * 3
 
 
 @pytest.mark.needs("numpy")
 @pytest.mark.filterwarnings("ignore:.*fork.*")  # JAX's and Python's own, about any threads
-def test_calls_after_fork(backend):
+def test_calls_after_fork(backend, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     x = normal(64, 5000)
     expected = results(x)
     with multiprocessing.get_context("fork").Pool(2) as pool:

@@ -20,7 +20,7 @@ anything = arrays(
     elements=sixteenths | st.floats(width=32, allow_subnormal=False, allow_nan=False),
 )
 masks = arrays(bool, SHAPE)
-temperatures = arrays(np.float32, 3, elements=st.sampled_from([0, 0.125, 0.7, 1, 3, 100]))
+temperatures = arrays(np.float32, 3, elements=st.sampled_from([0, 0.125, 0.75, 1, 3, 100]))
 labels = arrays(np.int32, 3, elements=st.integers(0, 18))
 fractions = arrays(np.float32, 3, elements=st.integers(0, 32).map(lambda n: n / 32))
 

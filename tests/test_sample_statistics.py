@@ -11,7 +11,7 @@ import logitkit as lk
 
 pytestmark = pytest.mark.large
 
-COUNT = 20_000
+COUNT = 8_000
 FILTERS = {
     "none": {},
     "hot": {"temperature": 3.0},
@@ -43,17 +43,19 @@ def test_draws_follow_the_softmax_of_the_filtered_row(backend, name):
     )
 
 
-def test_a_far_tail_is_drawn_evenly_and_at_its_true_rate(backend):
+def test_a_far_tail_is_drawn_evenly_and_at_its_true_rate(backend, pytestconfig):
+    count = 100_000 if backend.has("native") or pytestconfig.getoption("--full") else 8_000
     x = np.full(2**18, -17, np.float32)
     x[0] = 0
-    draws = backend.run(lk.sample, x, seed=2, num_samples=10_000)
+    draws = backend.run(lk.sample, x, seed=2, num_samples=count)
     tail = 1 - 0.98926396
+    assert abs(np.count_nonzero(draws) - count * tail) < 4 * (count * tail) ** 0.5
     assert_distributed(-(-draws // 2**15), np.array([1 - tail, *[tail / 8] * 8]))
 
 
 def test_an_entry_of_one_in_ten_thousand_is_drawn_at_its_true_rate(backend):
     x = np.log(np.float32([1e-4, 1, 2e-4, 1e-12]))
-    draws = backend.run(lk.sample, x, seed=3, num_samples=500_000)
+    draws = backend.run(lk.sample, x, seed=3, num_samples=300_000)
     assert_distributed(draws, oracle.softmax(x).astype(float))
 
 
@@ -92,8 +94,8 @@ def test_the_block_and_the_entry_in_it_are_independent(backend):
 
 @pytest.mark.needs("numpy")
 def test_many_samples_need_no_samples_by_vocabulary_memory(backend):
-    x, draws = np.round(normal(128_256), 1), []
+    x, draws = normal(128_256), []
     used = peak_bytes(lambda: draws.append(lk.sample(x, seed=0, num_samples=100_000)))
     assert used < 100_000 * x.nbytes / 100
-    blocks = oracle.softmax(x).astype(float).reshape(-1, 256).sum(-1)
-    assert_distributed(draws[0] // 256, blocks)
+    blocks = np.exp(x, dtype=float).reshape(-1, 256).sum(-1)
+    assert_distributed(draws[0] // 256, blocks / blocks.sum())

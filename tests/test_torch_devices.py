@@ -38,12 +38,24 @@ def test_meta_backward(backend, name):
     assert (x.grad.device.type, x.grad.shape) == ("meta", SHAPE)
 
 
+class WithoutDriver(torch.overrides.TorchFunctionMode):
+    """Indexing and `~` select the CUDA device first, which a CPU build of PyTorch cannot do."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.__invert__:
+            return torch.bitwise_not(*args)
+        if function is not torch.Tensor.__getitem__:
+            return function(*args, **kwargs or {})
+        tensor, index = args
+        return tensor.new_empty(torch.empty(tensor.shape)[index].shape)
+
+
 @each(EVERY_CALL)
 def test_fake_cuda(backend, name):
     call = EVERY_CALL[name]
     expected = call(torch.zeros(SHAPE), OPTIONS)
     dtypes = {key: torch.from_numpy(array).dtype for key, array in OPTIONS.items()}
-    with FakeTensorMode():
+    with FakeTensorMode(), WithoutDriver():
         options = {
             key: torch.empty(array.shape, dtype=dtypes[key], device="cuda:0")
             for key, array in OPTIONS.items()

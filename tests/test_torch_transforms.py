@@ -167,7 +167,8 @@ def test_cross_entropy_saves_nothing_large_but_the_logits(backend, dtype):
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes).*")
 def test_forked_data_loader_workers(backend):
     x = backend.asarray(normal(4, 64, 5000))
-    expected = lk.log_softmax(x)
+    with backend.threads(2):
+        expected = lk.log_softmax(x)
     options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
     loader = torch.utils.data.DataLoader(x, None, collate_fn=lk.log_softmax, **options)
     same(torch.stack(list(loader)), expected)
