@@ -13,6 +13,7 @@ import numpy as np
 from .validate import Report, compare
 from .validate._compare import LIMITS
 from .validate._install import check_install
+from .validate._report import one_line
 
 AGREE, DIFFER, COULD_NOT_COMPARE = range(3)
 INTERRUPTED = 130
@@ -32,8 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _Progress() as progress:
             report: Report = arguments.run(arguments, progress)
-    except (TypeError, ValueError) as error:
-        print(f"logitkit: {error}", file=sys.stderr)
+    except Exception as error:  # left uncaught, it would exit with 1, which means "differ"
+        cause = error if isinstance(error, TypeError | ValueError) else one_line(error)
+        print(f"logitkit: {cause}", file=sys.stderr)
         return COULD_NOT_COMPARE
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -76,6 +76,7 @@ def write_npz(path):
         (lambda path: np.save(path, A.T), "a is (30, 40) and b is (40, 30)"),
         (lambda path: np.save(path, A[:0]), "b is (0, 40)"),
         (lambda path: np.save(path, A.astype(str)), "real numbers"),
+        (lambda path: np.save(path, np.zeros(A.shape, "u1,u1")), "real numbers"),
         (lambda path: np.save(path, A.astype(ml_dtypes.bfloat16)), "precision to bfloat16"),
     ],
 )

@@ -36,7 +36,9 @@ def dtype_name(dtype: Any) -> str:
     """Name a dtype of any library as NumPy would: "float32", "bfloat16", "int64"."""
     if isinstance(dtype, type):
         dtype = np.dtype(dtype)
-    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
+    if isinstance(dtype, np.dtype):
+        return "record" if dtype.names else dtype.name
+    return str(dtype).rpartition(".")[2]
 
 
 def is_floating(name: str) -> bool:
