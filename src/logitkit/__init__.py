@@ -5,6 +5,7 @@ from types import ModuleType
 
 from ._cross_entropy import cross_entropy, log_prob
 from ._information import entropy, kl_divergence
+from ._linear import linear_cross_entropy
 from ._paths import code_path, portable
 from ._sampling import filter_logits, sample
 from ._softmax import log_softmax, logsumexp, softmax
@@ -16,6 +17,7 @@ __all__ = [
     "entropy",
     "filter_logits",
     "kl_divergence",
+    "linear_cross_entropy",
     "log_prob",
     "log_softmax",
     "logsumexp",

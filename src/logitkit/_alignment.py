@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ._arguments import LARGEST, describe_range, fits, is_integer
+from ._backends.split import Across
 from ._faults import poison, reject
 from ._types import Array, Axes, PerRow, Rows
 
@@ -93,6 +94,11 @@ def merge_axes(rows: Rows) -> tuple[Rows, Callable[[Array], Array]]:
     axes = many_axes(rows.axis, shape)
     if len(axes) == 1:
         return rows._replace(axis=axes[0]), lambda result: result
+    if temperature is not None and not isinstance(temperature, float):
+        temperature = per_row("temperature", temperature, shape, axes)
+    if axes and 0 not in shape and backend.may_be_split(x):
+        across: Any = Across(backend, axes)
+        return Rows(across, x, axes[-1], temperature, where), lambda result: result
     order = tuple(axis for axis in range(x.ndim) if axis not in axes) + axes
     kept = x.ndim - len(axes)
 
@@ -105,7 +111,7 @@ def merge_axes(rows: Rows) -> tuple[Rows, Callable[[Array], Array]]:
         return xp.permute_dims(split, tuple(order.index(axis) for axis in range(x.ndim)))
 
     if temperature is not None and not isinstance(temperature, float):
-        temperature = merged(per_row("temperature", temperature, shape, axes))
+        temperature = merged(temperature)
     if where is not None:
         where = merged(xp.broadcast_to(where, shape))
     return Rows(backend, merged(x), kept, temperature, where), restore

@@ -74,8 +74,7 @@ def of_labels(
 
     weights, losses = xp.astype(counts, terms.log_prob.dtype), 0 - terms.log_prob
     if class_weight is not None:
-        chosen = xp.reshape(xp.where(labels < 0, 0, labels), (-1,))
-        of_class = xp.reshape(xp.take(xp.reshape(class_weight, (-1,)), chosen), labels.shape)
+        of_class = backend.lookup(xp.reshape(class_weight, (-1,)), xp.where(labels < 0, 0, labels))
         weights = xp.where(counts, of_class, 0.0)
         losses = _weighted(backend, weights, losses)
     if smoothing is not None:

@@ -1,7 +1,6 @@
 """sample and filter_logits."""
 
 from collections.abc import Sequence
-from math import inf
 from typing import Any
 
 from . import _seeds
@@ -10,7 +9,6 @@ from ._arguments import accept, follower, integer, is_number, parameter
 from ._faults import first_fault, name_row, poison, reject
 from ._primitives.cut import as_array
 from ._primitives.draw import NO_DRAW
-from ._primitives.shift import live_logits, shift, split_temperature
 from ._types import Array, ArrayT, Limits, PerRow, Rows
 
 
@@ -165,15 +163,4 @@ def _check_draws(rows: Rows, drawn: Array) -> None:
 
 def _filter_logits(rows: Rows, limits: Limits) -> Array:
     rows, aligned_limits = _align_limits(align(rows), limits)
-    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
-    x = live_logits(rows)
-    if 0 in tuple(x.shape):
-        return shift(rows)[0] * 1
-    first_maximum = backend.positions(x, axis) == xp.argmax(x, axis=axis, keepdims=True)
-    shifted, _ = shift(rows, anchor=first_maximum)
-    keep = None if aligned_limits is None else backend.primitives(rows).cut(rows, aligned_limits)
-    if rows.temperature is not None:
-        cold, _ = split_temperature(rows, x.dtype)
-        if backend.may_hold(cold):
-            keep = first_maximum | ~cold if keep is None else keep & (first_maximum | ~cold)
-    return shifted if keep is None else xp.where(keep | xp.isnan(shifted), shifted, -inf)
+    return rows.backend.primitives(rows).filtered(rows, aligned_limits)

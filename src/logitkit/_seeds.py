@@ -48,7 +48,7 @@ def accept(rows: Rows, seed: Any, step: Any) -> Source:
             seed, is_key = _adopted(rows, *map(np.asarray, owner.key_words(seed))), False
     else:
         seed = _accept_integers(rows, "seed", seed)
-        shape = tuple(getattr(seed.low if isinstance(seed, Words) else seed, "shape", ()))
+        shape = _shape(seed)
         if shape and shape == batch and step is None:
             raise ValueError(
                 "seed has one value a row, so step is required: pass the position of the token "
@@ -85,6 +85,11 @@ def _accept_integers(rows: Rows, name: str, value: Any) -> Any:
     return _adopted(rows, *_split(NUMPY, value))
 
 
+def _shape(seed: Any) -> tuple[int, ...]:
+    values = seed.low if isinstance(seed, Words) else seed
+    return () if isinstance(values, int) else tuple(values.shape)
+
+
 def _traceable(backend: Backend, words: Words) -> Words:
     return Words(backend.traceable(words.low), backend.traceable(words.high))
 
@@ -105,7 +110,7 @@ def stream(rows: Rows, source: Source) -> tuple[Stream, Array]:
     """Align a source with the rows. Also return the rows with a bad seed or step, if unreadable."""
     backend, shape, axes = rows.backend, rows.x.shape, (rows.axis,)
     seed = backend.key_words(source.seed) if source.seed_is_key else source.seed
-    seed_per_row = getattr(seed.low if isinstance(seed, Words) else seed, "ndim", 0) > 0
+    seed_per_row = len(_shape(seed)) > 0
     aligned, bad = [], None
     for name, value in (("seed", seed), ("step", source.step)):
         if not isinstance(value, Words):

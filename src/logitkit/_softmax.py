@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ._alignment import align, many_axes, merge_axes, row_shape
+from ._alignment import align, batch_shape, many_axes, merge_axes, row_shape
 from ._arguments import accept
 from ._types import Array, ArrayT, Axes, DType, PerRow, Rows
 
@@ -100,6 +100,6 @@ def _logsumexp(rows: Rows, keepdims: bool) -> Array:
     axes = many_axes(rows.axis, shape)
     rows = align(merge_axes(rows)[0])
     result = rows.backend.primitives(rows).score(rows, None, True, False).logsumexp
-    if keepdims:
-        return xp.reshape(result, row_shape(shape, axes))
+    if keepdims or len(axes) > 1:
+        return xp.reshape(result, (row_shape if keepdims else batch_shape)(shape, axes))
     return xp.squeeze(result, axis=rows.axis)

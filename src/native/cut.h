@@ -107,6 +107,7 @@ OUTLINE Boundary<T> select(T* values, T* spare, int64_t size, double target, con
 template <class Row, class T = typename Row::Real>
 struct CutRow {
   static constexpr int width = lanes<T>, group = 16 * width;
+  static constexpr unsigned all_lanes = (1u << width) - 1;
   const Row& row;
   Shift<T> shift;
   T peak, floor = -infinity<T>, least_shifted = -infinity<T>;
@@ -152,8 +153,10 @@ struct CutRow {
       boundary = select(values, spare, size, mass * (1 - slack) * total, &shift);
     }
     floor = boundary.floor;
-    last_tie = position_of_tie(boundary.ties);
+    last_tie = position_of_tie(boundary.ties, floor);
   }
+
+  bool greedy() const { return shift.scale[0] == infinity<T>; }
 
   // -inf for what is cut. NaN stays.
   INLINE Vec<T> kept_logits(At at) const {
@@ -184,8 +187,6 @@ struct CutRow {
   }
 
  private:
-  int64_t position_of_tie(int64_t tie) const { return position_of_tie(tie, floor); }
-
   // The kth largest of the maxima of small groups is at most the kth largest logit, and near it.
   OUTLINE T bound_by_groups(T* maxima, T* spare, int64_t entries) {
     Row row = this->row;
@@ -205,15 +206,15 @@ struct CutRow {
     Row row = this->row;
     Vec<T> bound = splat(lowest);
     T* end = values;
-    unsigned ordered = ~0u, all = (1u << width) - 1;
+    unsigned ordered = all_lanes;
     row.each([&](At at) LAMBDA {
       row.prefetch(at);
       Vec<T> x = row.logits(at);
       unsigned at_least = bits_at_least(x, bound), at_most = bits_at_least(bound, x);
       ordered &= at_least | at_most;
-      end = pack<T>(end, x, (strictly ? at_least & ~at_most : at_least) & (all >> (width - at.count)));
+      end = pack<T>(end, x, (strictly ? at_least & ~at_most : at_least) & (all_lanes >> (width - at.count)));
     });
-    found_nan = ordered != all;
+    found_nan = ordered != all_lanes;
     return end - values;
   }
 
@@ -235,20 +236,44 @@ bool reserve_for_cut(const Run& run, Scratch<T>& scratch) {
   return !ranked || scratch.reserve(CutRow<Row>::scratch_size(run.options.length));
 }
 
+// Fills booleans with what is kept, or floats with the shifted logits that are.
 struct Cut {
   template <class Row, class T = typename Row::Real>
   static void apply_to_all(const Run& run) {
     Scratch<T> scratch;
     if ((run.tally->out_of_memory |= !reserve_for_cut<Row>(run, scratch))) return;
-    int64_t step = run.operands[Out].step;
     for (int64_t index = 0; index < run.rows; index++) {
       Row row(run, index);
-      const CutRow<Row> cut(row, scratch.data);
-      row.each([&](At at) LAMBDA {
-        auto kept = __builtin_convertvector((cut.kept_logits(at) > -infinity<T>) & 1, Lanes<uint8_t, T>);
-        if (step == 1) write_bytes(row.out + at.index, kept, at.count);
-        else copy_spaced<char>(row.out + at.index * step, step, reinterpret_cast<char*>(&kept), 1, at.count);
-      });
+      CutRow<Row> cut(row, scratch.data);
+      if (run.operands[Out].type == Type::boolean) write_flags(cut);
+      else write_shifted(cut);
+    }
+  }
+
+ private:
+  template <class Row, class T = typename Row::Real>
+  static void write_flags(const CutRow<Row> cut) {
+    const Row row = cut.row;
+    int64_t step = row.run.operands[Out].step;
+    row.each([&](At at) LAMBDA {
+      auto kept = __builtin_convertvector((cut.kept_logits(at) > -infinity<T>) & 1, Lanes<uint8_t, T>);
+      if (step == 1) write_bytes(row.out + at.index, kept, at.count);
+      else copy_spaced<char>(row.out + at.index * step, step, reinterpret_cast<char*>(&kept), 1, at.count);
+    });
+  }
+
+  template <class Row, class T = typename Row::Real>
+  static void write_shifted(CutRow<Row> cut) {
+    const Row row = cut.row;
+    if (cut.greedy()) cut.floor = cut.peak, cut.last_tie = cut.position_of_tie(1, cut.peak);
+    Vec<T> nan_or_zero = {};
+    row.each([&](At at) LAMBDA {
+      Vec<T> shifted = cut.shift(cut.kept_logits(at));
+      nan_or_zero = shifted == shifted ? nan_or_zero : shifted;
+      row.write(at, shifted);
+    });
+    if (cut.found_nan || bits_at_least(nan_or_zero, Vec<T>{}) != CutRow<Row>::all_lanes) {
+      row.each([&](At at) LAMBDA { row.write(at, splat(not_a_number<T>)); });
     }
   }
 };

@@ -95,7 +95,7 @@ struct Draw {
     uint32_t row_number = run.options.seed_per_row ? 0 : uint32_t(run.first_row + row.first * run.row_number_step);
 
     bool drawable = !cut.found_nan && weigh_blocks(cut, totals, blocks) > 0;
-    bool greedy = cut.shift.scale[0] == infinity<T>;
+    bool greedy = cut.greedy();
     int64_t drawn = !drawable ? no_draw : greedy ? cut.position_of_tie(1, cut.peak) : 0;
     float masses[block];
     for (int64_t number = 0, loaded = -1; number < run.options.draws; number++) {

@@ -20,7 +20,7 @@ struct RowByRow {
   }
 };
 
-template <class Kernel, bool FillsOut>
+template <class Kernel, bool FillsOut = true>
 void along(const Run& run) {
   const Operand* operands = run.operands;
   bool dense = adjacent(operands[Logits]) && adjacent(operands[Where]) &&
@@ -55,7 +55,7 @@ void either_way(const Run& run) {
   } else if (run.options.across) {
     wide ? across<Kernel, Across<double, false>>(run) : across<Kernel, Across<float, false>>(run);
   } else {
-    along<RowByRow<Kernel>, true>(run);
+    along<RowByRow<Kernel>>(run);
   }
 }
 
@@ -63,4 +63,4 @@ void either_way(const Run& run) {
 
 const Kernels LOGITKIT_KERNELS = {
     either_way<Normalise>, either_way<NormaliseGradient>, either_way<Score>,
-    either_way<ScoreGradient>, along<Cut, false>, along<Draw, false>};
+    either_way<ScoreGradient>, along<Cut>, along<Draw, false>};

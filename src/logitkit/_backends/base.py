@@ -3,13 +3,16 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .._primitives import DEFINITIONS, Primitives
 from .._primitives.threefry import threefry
 from .._types import Array, DType, Limits, Rows, Stream, Words
+
+if TYPE_CHECKING:
+    from .._linear import Projection
 
 T = TypeVar("T")
 
@@ -51,6 +54,14 @@ class Backend:
     def kernels(self, rows: Rows) -> Primitives:
         """Choose by type, dtype, layout and device, never by values."""
         return DEFINITIONS
+
+    def may_be_split(self, array: Array) -> bool:
+        """Whether the array may lie in blocks, which a reshape would move."""
+        return False
+
+    def cut(self, rows: Rows, limits: Limits) -> Array:
+        """The cut primitive, which needs whole rows as `draw` does."""
+        return self.primitives(rows).cut(rows, limits)
 
     def draw(self, rows: Rows, limits: Limits | None, stream: Stream, count: int) -> Array:
         """The draw primitive, which needs whole rows: a library that splits them gathers here."""
@@ -218,6 +229,11 @@ class Backend:
     def pick(self, values: Array, indices: Array, axis: int) -> Array:
         return self.xp.take_along_axis(values, indices, axis=axis)
 
+    def lookup(self, table: Array, indices: Array) -> Array:
+        """`table[indices]`, for a vector and indices of any shape."""
+        xp = self.xp
+        return xp.reshape(xp.take(table, xp.reshape(indices, (-1,))), indices.shape)
+
     def largest(self, values: Array, count: int | None) -> Array:
         """The `count` largest along the last axis, or all, from the largest down."""
         ranked = self.xp.flip(self.xp.sort(values, axis=-1, stable=False), axis=-1)
@@ -225,13 +241,32 @@ class Backend:
 
     def among_first(self, flags: Array, count: Array) -> Array:
         """True up to the `count`th set flag along the last axis, and False at any later one."""
-        return self.xp.cumulative_sum(self.xp.astype(flags, count.dtype), axis=-1) <= count
+        return self.running_sum(self.xp.astype(flags, count.dtype)) <= count
+
+    def running_sum(self, values: Array) -> Array:
+        return self.xp.cumulative_sum(values, axis=-1)
+
+    def move_axis(self, array: Array, source: int, destination: int) -> Array:
+        return self.xp.moveaxis(array, source, destination)
 
     def in_pieces(self, function: Callable[[Array], Array], values: Array, size: int) -> Array:
         """Apply `function` to `size` values of a vector at a time, and join on the last axis."""
         length = values.shape[0]
         pieces = [function(values[at : min(at + size, length)]) for at in range(0, length, size)]
         return self.xp.concat(pieces, axis=-1)
+
+    def map_projected(self, projection: "Projection") -> tuple[Array, ...]:
+        """Join `projection.terms` of each chunk of tokens. Derivatives should recompute a chunk."""
+        tokens, size = projection.hidden.shape[0], projection.chunk_size
+        starts = range(0, max(tokens, 1), size)
+        chunks = [projection.chunk(at, min(at + size, tokens)).terms(self) for at in starts]
+        return tuple(
+            None if parts[0] is None else self.xp.concat(parts, axis=0)
+            for parts in zip(*chunks, strict=True)
+        )
+
+    def matmul_dtype(self, like: Array, *dtypes: DType) -> DType:
+        return self.xp.result_type(*dtypes)
 
     def threefry(self, *words: Array) -> tuple[Array, Array]:
         return threefry(*words)

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.extend.random
@@ -12,9 +12,12 @@ import numpy as np
 
 from .._kernels import xla
 from .._primitives import Primitives
-from .._types import Array, DType, Rows, Words
+from .._types import Array, DType, Limits, Rows, Stream, Words
 from .base import frozen_draw, settings
 from .numpy import NumPyDtypes
+
+if TYPE_CHECKING:
+    from .._linear import Projection
 
 T = TypeVar("T")
 
@@ -56,6 +59,18 @@ class JaxBackend(NumPyDtypes):
 
     def kernels(self, rows: Rows) -> Primitives:
         return xla.XLA
+
+    def may_be_split(self, array: Array) -> bool:
+        return xla.may_be_sharded()
+
+    def cut(self, rows: Rows, limits: Limits) -> Array:
+        spec = jax.typeof(rows.x).sharding.spec
+        return _left_to_compiler(super().cut, tuple(spec), rows, limits)
+
+    def draw(self, rows: Rows, limits: Limits | None, stream: Stream, count: int) -> Array:
+        spec = tuple(jax.typeof(rows.x).sharding.spec)
+        batch = spec[: rows.axis] + spec[rows.axis + 1 :]
+        return _left_to_compiler(super().draw, batch, rows, limits, stream, count)
 
     def readable(self, array: Array) -> bool:
         if isinstance(array, jax.core.Tracer):
@@ -109,6 +124,10 @@ class JaxBackend(NumPyDtypes):
             return jnp.sum(jnp.where(chosen, values, 0), axis=axis, keepdims=True)
         return super().pick(values, indices, axis)
 
+    def lookup(self, table: Array, indices: Array) -> Array:
+        sharding = jax.typeof(indices).sharding
+        return table.at[indices].get(out_sharding=sharding if any(sharding.spec) else None)
+
     def largest(self, values: Array, count: int | None) -> Array:
         return super().largest(values, None) if count is None else jax.lax.top_k(values, count)[0]
 
@@ -122,6 +141,26 @@ class JaxBackend(NumPyDtypes):
         pieces = jax.lax.map(function, jnp.pad(values, (0, -length % size)).reshape(-1, size))
         joined = jnp.moveaxis(pieces, 0, -2)
         return joined.reshape(*joined.shape[:-2], -1)[..., :length]
+
+    def map_projected(self, projection: "Projection") -> tuple[Array, ...]:
+        tokens, size = projection.hidden.shape[0], projection.chunk_size
+        if tokens <= size:
+            return projection.terms(self)
+        # The scan sums the gradients of what it closes over in their own dtype.
+        dtype = projection.weight.dtype
+        layer = (projection.weight, projection.bias)
+        layer = jax.tree.map(lambda array: array.astype(self.compute_dtype(dtype)), layer)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)  # type: ignore[attr-defined]
+        def terms_of(per_token: dict[str, Array]) -> tuple[Array, ...]:
+            weight, bias = jax.tree.map(lambda array: array.astype(dtype), layer)
+            return projection._replace(weight=weight, bias=bias, **per_token).terms(self)  # type: ignore[arg-type]
+
+        def in_chunks(array: Array) -> Array:
+            return jnp.pad(array, ((0, -tokens % size), (0, 0))).reshape(-1, size, array.shape[1])
+
+        chunks = jax.lax.map(terms_of, jax.tree.map(in_chunks, projection.per_token()))
+        return jax.tree.map(lambda terms: terms.reshape(-1, 1)[:tokens], chunks)
 
     def threefry(self, *words: Array) -> tuple[Array, Array]:
         # The same cipher as JAX's own generator, which compiles far faster than the unrolled one.
@@ -180,7 +219,28 @@ def _in_range(leaf: Any) -> Any:
     return leaf
 
 
+def _left_to_compiler(
+    primitive: Callable[..., Array], spec: tuple[Any, ...], *arguments: Any
+) -> Array:
+    """Run a primitive that sorts or slices rows, which an Explicit mesh would refuse to split."""
+    mesh = jax.typeof(arguments[0].x).sharding.mesh
+    if not mesh.explicit_axes:
+        return primitive(*arguments)
+    leaves, tree = jax.tree.flatten(arguments)
+
+    def with_arrays(arrays: dict[int, Array]) -> Array:
+        return primitive(*jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values()))
+
+    result = jax.NamedSharding(mesh, jax.P(*spec))
+    automatic = jax.sharding.auto_axes(with_arrays, axes=mesh.explicit_axes, out_sharding=result)
+    return automatic({at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)})
+
+
 def _as_array(leaf: Any) -> Any:
+    """An argument in a form that can be read and indexed step by step."""
+    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding):
+        return jax.device_put(leaf, sharding.update(spec=jax.P()))
     return jnp.asarray(leaf) if isinstance(leaf, np.int32) else leaf
 
 

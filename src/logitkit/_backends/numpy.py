@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from .._kernels import cpu
-from .._kernels.launched import Launched
 from .._primitives import DEFINITIONS, Primitives
 from .._types import Array, DType, Rows, Words
 from .base import Backend, words_of
@@ -68,14 +67,10 @@ class NumPyDtypes(Backend):
         return np.dtype(np.int64)
 
 
-class _CpuKernels(cpu.Named, Launched):
-    pass
-
-
 class NumPyBackend(NumPyDtypes):
     def __init__(self) -> None:
         self.library = "numpy"
-        self._cpu = DEFINITIONS if cpu.native is None else _CpuKernels(cpu.native, np)
+        self._cpu = DEFINITIONS if cpu.native is None else cpu.OnCpu(cpu.native, np)
 
     @functools.cached_property
     def xp(self) -> Any:  # type: ignore[override]

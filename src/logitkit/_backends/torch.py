@@ -1,8 +1,9 @@
 """PyTorch. The definitions are differentiable as they stand, so every transform can use them."""
 
 import functools
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import array_api_compat.torch
 import numpy as np
@@ -15,12 +16,11 @@ from .._primitives.threefry import threefry
 from .._types import Array, DType, Rows, Words
 from .base import Backend, frozen_draw
 
+if TYPE_CHECKING:
+    from .._linear import Projection
+
 T = TypeVar("T")
 
-_INTEGERS = (
-    *(torch.int64, torch.int32, torch.int16, torch.int8),
-    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
-)
 
 
 def _recording() -> bool:
@@ -74,6 +74,11 @@ class TorchBackend(Backend):
         return tensor.to(like.device, non_blocking=True)
 
     def beside(self, name: str, array: Array, like: Array) -> Array:
+        if backend_for(array) is not self:
+            raise TypeError(
+                f"{name} is a DTensor but the logits are a plain Tensor; distribute the logits, "
+                f"or pass {name}.full_tensor()"
+            )
         if array.device == like.device:
             return array
         if array.ndim == 0 and array.is_cpu:
@@ -83,7 +88,7 @@ class TorchBackend(Backend):
     def kind(self, dtype: DType) -> str | None:
         if dtype.is_floating_point:
             return "float"
-        return "integer" if dtype in _INTEGERS else "bool" if dtype == torch.bool else None
+        return "integer" if dtype in torch_glue.INTEGERS else "bool" if dtype == torch.bool else None
 
     def is_signed(self, dtype: DType) -> bool:
         return dtype.is_signed
@@ -119,6 +124,8 @@ class TorchBackend(Backend):
         return torch.arange(length, dtype=dtype, device=like.device)
 
     def differs(self, integers: Array, number: int) -> Array:
+        if number < 0 and not integers.dtype.is_signed:
+            return torch.ones_like(integers, dtype=torch.bool)
         return integers.to(torch.int64) != number
 
     def max(self, values: Array, axis: int) -> Array:
@@ -132,6 +139,26 @@ class TorchBackend(Backend):
 
     def largest(self, values: Array, count: int | None) -> Array:
         return values.sort(descending=True).values if count is None else values.topk(count).values
+
+    def map_projected(self, projection: "Projection") -> tuple[Array, ...]:
+        exporting = torch.compiler.is_compiling() and _recording()
+        if exporting or _transforming() or not torch_glue.all_plain(*projection):
+            return super().map_projected(projection)
+        import logitkit._backends.torch_linear as torch_linear
+
+        return torch_linear.map_projected(projection)
+
+    def matmul_dtype(self, like: Array, *dtypes: DType) -> DType:
+        dtype, device = functools.reduce(torch.promote_types, dtypes), like.device.type
+        if device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64:
+            return torch.get_autocast_dtype(device)
+        return dtype
+
+    def running_sum(self, values: Array) -> Array:
+        return values.cumsum(-1)  # compat's wrapper warns under torch.compile.
+
+    def move_axis(self, array: Array, source: int, destination: int) -> Array:
+        return array.movedim(source, destination)  # vmap has no rule for the name moveaxis.
 
     def threefry(self, *words: Array) -> tuple[Array, Array]:
         if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
@@ -194,4 +221,11 @@ TORCH.library = "torch"
 
 
 def backend_for(tensor: torch.Tensor) -> TorchBackend:
-    return TORCH
+    if type(tensor) is torch.Tensor:
+        return TORCH
+    loaded = sys.modules.get("torch.distributed.tensor")
+    if loaded is None or not isinstance(tensor, loaded.DTensor):
+        return TORCH
+    import logitkit._backends.dtensor as dtensor_backend
+
+    return dtensor_backend.DTENSOR

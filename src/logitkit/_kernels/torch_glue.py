@@ -15,9 +15,15 @@ from .._primitives.score import SKIP
 from .._types import Array, DType, Limits, Rows, Scores
 from . import cpu
 from .launched import Launched, resized
+from .triton import OnTriton, torch_memory
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+# In the order that the C++ extension expects.
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (
+    *(torch.int64, torch.int32, torch.int16, torch.int8),
+    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
+)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -50,6 +56,8 @@ def choose(rows: Rows) -> Primitives:
 
 
 def eager_kernels(x: Tensor, axis: int) -> "TorchKernels | None":
+    if torch_memory.serves(x):
+        return TRITON
     if x.is_cpu and x.shape[axis] <= cpu.LONGEST_ROW:
         return CPU
     return None
@@ -214,10 +222,17 @@ class _LabelLoss(torch.autograd.Function):
         return out, None
 
 
-class _CpuKernels(cpu.Named, TorchKernels):
+class _CpuKernels(TorchKernels, cpu.OnCpu):
+    def filtered(self, rows: Rows, limits: Limits | None) -> Array:
+        direct = not _tracked(rows.x) and all_plain(*(limits or ()))
+        return (super() if direct else DEFINITIONS).filtered(rows, limits)
+
+
+class _TritonKernels(OnTriton, TorchKernels):
     pass
 
 
+TRITON = _TritonKernels(torch_memory.MEMORY, torch)
 CPU = None if cpu.native is None else _CpuKernels(cpu.native, torch)
 if cpu.native is not None:
-    cpu.native.accept_tensors(_FLOATS, torch.get_num_threads)
+    cpu.native.accept_tensors(Tensor, (*_FLOATS, *INTEGERS, torch.bool), torch.get_num_threads)

@@ -11,7 +11,7 @@ from jax import lax
 
 from .._primitives import Primitives, cut, score
 from .._primitives.draw import BLOCK, in_blocks
-from .._primitives.shift import shift, split_temperature
+from .._primitives.shift import shift
 from .._types import Array, Limits, Rows, Scores
 
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ def accurate_sum(values: Array, axis: int) -> Array:
         return total, (a[1] + b[1]) + ((a[0] - (total - b_part)) + (b[0] - b_part))
 
     zero = jnp.zeros((), values.dtype)
-    total, lost = lax.reduce((values, jnp.zeros_like(values)), (zero, zero), add, (axis,))
+    # A scan can drop the rule below, and `reduce` fails to differentiate a constant operand.
+    zeros = jnp.where(False, values, zero)
+    total, lost = lax.reduce((values, zeros), (zero, zero), add, (axis,))
     return jnp.expand_dims(jnp.where(jnp.isfinite(total), total + lost, total), axis)
 
 
@@ -82,7 +84,8 @@ def _bisect(x: Array, keeps: Callable[[Array], Array]) -> Array:
 
 def _bisected_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
     """A cut needs only a threshold, and XLA sorts slowly."""
-    if isinstance(limits.entries, int):
+    # XLA's top-k gathers all of a sharded array, its batch too.
+    if isinstance(limits.entries, int) and jax.typeof(rows.x).sharding.mesh.empty:
         return cut.sorted_boundary(rows, limits)
     x, index = rows.x, rows.backend.index_dtype(rows.x)
     entries = cut.entry_limit(rows, limits.entries)
@@ -128,34 +131,31 @@ class XlaPrimitives(Primitives):
 
     def score(self, rows: Rows, labels: Array, logsumexp: bool, mean: bool) -> Scores:
         """The definition, with its first derivative in closed form: one pass over the logits."""
-        backend, axis = rows.backend, rows.axis
+        if rows.temperature is not None:
+            return super().score(rows, labels, logsumexp, mean)
 
-        def scores(x: Array, temperature: Array, where: Array, labels: Array) -> Scores:
-            return score.score(Rows(backend, x, axis, temperature, where), labels, logsumexp, mean)
+        def scores(x: Array, where: Array, labels: Array) -> Scores:
+            return score.score(Rows(backend, x, axis, None, where), labels, logsumexp, mean)
 
         def with_tangents(primals: Any, tangents: Any) -> tuple[Scores, Scores]:
-            given, labels = Rows(backend, primals[0], axis, *primals[1:3]), primals[3]
+            x, where, labels = primals
+            given = Rows(backend, x, axis, None, where)
             summary = score.summarise(given, labels)
             result = score.scores_from(given, labels, summary, logsumexp, mean)
-            return result, _score_tangents(given, labels, summary, result, *tangents[:2])
+            return result, _score_tangents(given, labels, summary, result, tangents[0])
 
+        backend, axis = rows.backend, rows.axis
         differentiable = jax.custom_jvp(scores)
         differentiable.defjvp(with_tangents)
-        return differentiable(rows.x, rows.temperature, rows.where, labels)
+        return differentiable(rows.x, rows.where, labels)
 
 
 def _score_tangents(
-    rows: Rows, labels: Array, summary: score.Summary, result: Scores, dx: Array, dt: Array
+    rows: Rows, labels: Array, summary: score.Summary, result: Scores, tangent: Array
 ) -> Scores:
-    axis, shifted = rows.axis, summary.shifted
-    p = jnp.exp(shifted) / (1 + summary.excess)
-    dead, frozen = shifted == -inf, summary.peak == inf
-    moved = dx.astype(p.dtype)
-    if rows.temperature is not None:
-        cold, divisor = split_temperature(rows, p.dtype)
-        moved = (moved - jnp.where(dead, 0, shifted) * dt.astype(p.dtype)) / divisor
-        frozen = frozen | cold
-    moved = jnp.where(dead, 0, moved)
+    axis, frozen = rows.axis, summary.peak == inf
+    p = jnp.exp(summary.shifted) / (1 + summary.excess)
+    moved = jnp.where(summary.shifted == -inf, 0, tangent.astype(p.dtype))
 
     def along(slopes: Array, still: Array) -> Array:
         return jnp.where(still, 0, (slopes * moved).sum(axis, keepdims=True))

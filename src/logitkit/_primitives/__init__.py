@@ -34,6 +34,10 @@ class Primitives:
         """Booleans for the entries within the limits. Dead entries and NaN rows may be either."""
         return cut.cut(rows, limits, cut.sorted_boundary)
 
+    def filtered(self, rows: Rows, limits: Limits | None) -> Array:
+        """The shifted logits, with -inf beyond the limits; at temperature 0, beyond the first."""
+        return cut.filtered(rows, limits)
+
     def draw(self, rows: Rows, limits: Limits | None, stream: Stream, count: int) -> Array:
         """`count` indices a row on a new last axis of the batch shape, or `NO_DRAW`."""
         return draw.draw(rows, None if limits is None else self.cut(rows, limits), stream, count)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import inf
 
 from .._types import Array, DType, Limits, PerRow, Rows
-from .shift import live_logits, shift
+from .shift import live_logits, shift, split_temperature
 
 SLACK = 2.0**-22
 """How far short of its bound, relatively, a mass may fall and still reach it."""
@@ -13,13 +13,28 @@ Boundary = Callable[[Rows, Limits], tuple[Array, Array]]
 """For rows on the last axis: the last kept logit, and how many entries equal to it are kept."""
 
 
+def filtered(rows: Rows, limits: Limits | None) -> Array:
+    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
+    x = live_logits(rows)
+    if 0 in tuple(x.shape):
+        return shift(rows)[0] * 1
+    first_maximum = backend.positions(x, axis) == xp.argmax(x, axis=axis, keepdims=True)
+    shifted, _ = shift(rows, anchor=first_maximum)
+    keep = None if limits is None else backend.cut(rows, limits)
+    if rows.temperature is not None:
+        cold, _ = split_temperature(rows, x.dtype)
+        if backend.may_hold(cold):
+            keep = first_maximum | ~cold if keep is None else keep & (first_maximum | ~cold)
+    return shifted if keep is None else xp.where(keep | xp.isnan(shifted), shifted, -inf)
+
+
 def cut(rows: Rows, limits: Limits, boundary: Boundary) -> Array:
     backend, xp = rows.backend, rows.backend.xp
 
     def last(value: PerRow) -> PerRow:
         if value is None or isinstance(value, (int, float)):
             return value
-        return xp.moveaxis(backend.stop_gradient(value), rows.axis, -1)
+        return backend.move_axis(backend.stop_gradient(value), rows.axis, -1)
 
     x = last(live_logits(rows))
     moved = Rows(backend, x, x.ndim - 1, last(rows.temperature))
@@ -32,7 +47,7 @@ def cut(rows: Rows, limits: Limits, boundary: Boundary) -> Array:
         ratio = as_array(moved, limits.ratio, x.dtype)
         floor = xp.where(ratio > 0, xp.log(xp.where(ratio > 0, ratio, 1.0)) - SLACK, -inf)
         keep = shifted >= floor if keep is None else keep & (shifted >= floor)
-    return xp.moveaxis(keep, -1, rows.axis)
+    return backend.move_axis(keep, -1, rows.axis)
 
 
 def as_array(rows: Rows, value: PerRow, dtype: DType) -> Array:
@@ -73,9 +88,9 @@ def sorted_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
         if entries is not None:
             masses = xp.where(kept, masses, 0.0)
         # An entry stays while those before it fall short. Weighing them against those from it
-        # onwards, each summed from its own end, subtracts nothing and so loses nothing.
-        before = xp.cumulative_sum(masses, axis=-1, include_initial=True)[..., :-1]
-        onwards = xp.flip(xp.cumulative_sum(xp.flip(masses, axis=-1), axis=-1), axis=-1)
+        # onwards, each summed from its own end, keeps the accuracy of the smaller.
+        before = backend.running_sum(masses) - masses
+        onwards = xp.flip(backend.running_sum(xp.flip(masses, axis=-1)), axis=-1)
         mass = as_array(rows, limits.mass, wide)
         hold, leave = mass_split(mass)
         kept = kept & ((before * leave < onwards * hold) | (mass >= 1))

@@ -20,7 +20,8 @@ NO_DRAW = -(2**31)
 _WAITS_AT_ONCE = 2**20
 
 
-def draw(rows: Rows, keep: Array, stream: Stream, count: int) -> Array:
+def draw(rows: Rows, keep: Array, stream: Stream, count: int, row_numbers: Array = None) -> Array:
+    """`row_numbers` places the rows in a larger batch, if they are a block of one."""
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
     temperature = rows.temperature
     if temperature is not None and not isinstance(temperature, float):
@@ -36,14 +37,15 @@ def draw(rows: Rows, keep: Array, stream: Stream, count: int) -> Array:
         return xp.reshape(xp.broadcast_to(value, peak.shape), (row_count, 1))
 
     masses = xp.exp(shifted) if keep is None else xp.where(keep, xp.exp(shifted), 0.0)
-    masses = xp.reshape(xp.moveaxis(masses, axis, -1), (row_count, masses.shape[axis]))
+    masses = xp.reshape(backend.move_axis(masses, axis, -1), (row_count, masses.shape[axis]))
     blocks = in_blocks(backend, masses)
     totals = xp.sum(blocks, axis=-1)
     block_count, width = blocks.shape[1], blocks.shape[2]
     blocks = xp.reshape(blocks, (row_count * block_count, width))
     row = backend.arange(row_count, index, peak)[:, None]
     key = backend.threefry(*[column(word) for word in (*stream.seed, *stream.step)])
-    row_word = column(0) if stream.seed_per_row else xp.astype(row, xp.int32)
+    number = row if row_numbers is None else column(row_numbers)
+    row_word = column(0) if stream.seed_per_row else xp.astype(number, xp.int32)
 
     def draw_numbered(numbers: Array) -> Array:
         draw_key = backend.threefry(*key, row_word, numbers[None, :])

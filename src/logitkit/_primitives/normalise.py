@@ -27,5 +27,6 @@ def excess_mass(rows: Rows, shifted: Array) -> Array:
     confident = total < CONFIDENT
     if not backend.may_hold(confident):
         return total - 1
-    rest = backend.sum(xp.where(shifted == 0, 0.0, masses), rows.axis)
-    return xp.where(confident, rest, total - 1)
+    rest = backend.sum(xp.where(shifted == 0, 0.0, backend.stop_gradient(masses)), rows.axis)
+    fixed = backend.stop_gradient(total)
+    return xp.where(confident, rest, fixed - 1) + (total - fixed)  # The derivative is the total's.

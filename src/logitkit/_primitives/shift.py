@@ -9,10 +9,8 @@ from .._types import Array, DType, Rows
 if TYPE_CHECKING:
     from .._backends.base import Backend
 
-# A row's masses sum to less than 2 only if it has a single maximum. Derivatives are anchored on
-# that maximum over a wider range than formulas rely on it, so rounding cannot split the two.
 CONFIDENT = 1.9
-_ANCHORED = 1.95
+"""Masses that sum to less than this have a single maximum, which holds most of the mass."""
 
 
 def live_logits(rows: Rows) -> Array:
@@ -63,10 +61,9 @@ def shift(
     if backend.may_hold(mended):
         limit = xp.where(x == peak, xp.where(frozen, xp.zeros_like(peak), -inf), -inf)
         shifted = xp.where(mended, limit, shifted)
-    if divisor is not None:
-        shifted = backend.quietly("divide", shifted, backend.stop_gradient(divisor))
+    scaled = shifted if divisor is None else backend.quietly("divide", shifted, divisor)
     steady = functools.partial(_steady, backend, axis)
-    return backend.for_derivatives(steady, (shifted, peak), x, divisor, anchor)
+    return backend.for_derivatives(steady, (scaled, peak), x, shifted, divisor, anchor)
 
 
 def _steady(
@@ -74,11 +71,14 @@ def _steady(
     axis: int,
     result: tuple[Array, Array],
     x: Array,
+    shifted: Array,
     divisor: Array,
     anchor: Array,
 ) -> tuple[Array, Array]:
     """Return `result` with the same values, and derivatives that are finite and accurate."""
-    xp, (shifted, peak) = backend.xp, result
+    xp, peak = backend.xp, result[1]
+    if divisor is not None:
+        shifted = shifted / backend.stop_gradient(divisor)
     dead = shifted == -inf
     finite = xp.where(dead, 0.0, shifted)
     if divisor is not None:
@@ -89,7 +89,7 @@ def _steady(
         # A confident maximum's derivative is 1 - p, which cancels. Held fixed, it gets minus the
         # sum of the others instead. In a flat row it is that sum that would cancel.
         total = backend.sum(xp.exp(backend.stop_gradient(shifted)), axis)
-        anchor = (shifted == 0) & (total < _ANCHORED)
+        anchor = (shifted == 0) & (total < CONFIDENT)
     pivot = backend.sum(xp.where(anchor, finite, 0.0), axis)
     shifted = xp.where(dead, -inf, xp.where(anchor, backend.stop_gradient(finite), finite - pivot))
     infinite = peak == inf

@@ -1,0 +1,162 @@
+"""linear_cross_entropy equals the loss of the full logits, and never holds them."""
+
+import numpy as np
+import pytest
+
+import logitkit as lk
+import oracle
+from harness import assert_close, f32, normal, peak_bytes
+
+HIDDEN, WEIGHT = normal(2, 4, 3, scale=1), normal(5, 3, scale=1, seed=1)
+BIAS = normal(5, scale=1, seed=2)
+TARGETS = [[0, 4, -100, 2], [1, 1, 3, 0]]
+UPSTREAM = normal(2, 4, scale=1, seed=3)
+TEMPERATURE, CLASS_WEIGHT = f32([[0.7], [1.5]]), f32([1, 2, 0.5, 3, 1])
+OPTIONS = {
+    "plain": {},
+    "sum": {"reduction": "sum", "temperature": 0.5, "where": [True] * 5},
+    "smoothed": {"reduction": "none", "label_smoothing": 0.1, "z_loss": 0.01},
+    "everything": {
+        "label_smoothing": 0.2,
+        "z_loss": 0.1,
+        "temperature": TEMPERATURE.tolist(),
+        "class_weight": CLASS_WEIGHT.tolist(),
+        "sample_weight": [[1, 0, 2, 1], [0.5, 1, 1, 3]],
+        "where": [[[True, True, True, False, True]], [[True, True, False, True, True]]],
+    },
+}
+
+
+def chunked(hidden, weight, bias, **options):
+    return lk.linear_cross_entropy(hidden, weight, TARGETS, bias=bias, chunk_size=3, **options)
+
+
+def exact(hidden, weight, bias, **options):
+    hidden, weight, bias = (oracle.exact(a) + oracle.mp.zero for a in (hidden, weight, bias))
+    return oracle.cross_entropy(hidden @ weight.T + bias, TARGETS, **options)
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_value(backend, options):
+    loss = backend.run(chunked, HIDDEN, WEIGHT, BIAS, **options)
+    assert loss.dtype == np.float32
+    assert_close(loss, exact(HIDDEN, WEIGHT, BIAS, **options))
+
+
+@pytest.mark.needs("grad")
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_gradients(backend, options):
+    upstream = UPSTREAM if options.get("reduction") == "none" else None
+    layer = (HIDDEN, WEIGHT, BIAS)
+    found = backend.grad(lambda *layer: chunked(*layer, **options), *layer, upstream=upstream)
+    right = oracle.grad(lambda *layer: exact(*layer, **options), *layer, upstream=upstream)
+    for ours, expected in zip(found, right, strict=True):
+        assert_close(ours, expected, atol=1e-6 * np.abs(expected).max())
+
+
+@pytest.mark.needs("grad")
+def test_gradients_of_options_and_second_derivatives(backend):
+    def of(loss):
+        return lambda h, w, b, t, c: loss(
+            h, w, b, temperature=t, class_weight=c, label_smoothing=0.1
+        )
+
+    arrays = (HIDDEN, WEIGHT, BIAS, TEMPERATURE, CLASS_WEIGHT)
+    steps = [normal(*array.shape, scale=1, seed=4) for array in arrays]
+    found = backend.grad(of(chunked), *arrays) + backend.hvp(of(chunked), *arrays, directions=steps)
+    right = oracle.grad(of(exact), *arrays) + oracle.hvp(of(exact), *arrays, directions=steps)
+    for ours, expected in zip(found, right, strict=True):
+        assert_close(ours, expected, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.needs("grad")
+def test_nan_in_an_ignored_token_reaches_nothing(backend):
+    hidden = HIDDEN.copy()
+    hidden[0, 2] = np.nan
+    found = backend.grad(chunked, hidden, WEIGHT, BIAS)
+    for ours, expected in zip(found, oracle.grad(exact, HIDDEN, WEIGHT, BIAS), strict=True):
+        assert_close(ours, expected, atol=1e-6 * np.abs(expected).max())
+
+
+@pytest.mark.needs("grad", "large", "bfloat16")
+def test_half_precision_gradients_add_up_in_float32(backend, dtype="bfloat16"):
+    # In bfloat16, a sum of equal parts stalls at 256 of them.
+    def loss(weight, bias):
+        hidden = backend.asarray(np.ones((300, 1)), dtype)
+        return lk.linear_cross_entropy(
+            hidden, weight, [0] * 300, bias=bias, reduction="sum", chunk_size=1
+        )
+
+    of_weight, of_bias = backend.grad(loss, np.zeros((2, 1), dtype), np.zeros(2, dtype))
+    right = np.asarray([-150, 150], dtype)
+    assert_close(of_weight[:, 0], right, rtol=0)
+    assert_close(of_bias, right, rtol=0)
+
+
+def test_no_tokens(backend):
+    loss = backend.run(lk.linear_cross_entropy, HIDDEN[0, :0], WEIGHT, np.zeros(0, np.int32))
+    assert loss == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"weight": WEIGHT.T}, r"weight has shape \(3, 5\).*\(classes, features\)"),
+        ({"bias": BIAS[:4]}, r"bias has shape \(4,\).*\(5,\)"),
+        ({"targets": [0, 1]}, r"targets has shape \(2,\).*\(2, 4\)"),
+        ({"where": [True] * 3}, r"where has shape \(3,\).*\(2, 4, 5\)"),
+        ({"chunk_size": 0}, "chunk_size is 0"),
+    ],
+)
+def test_wrong_arguments(backend, change, message):
+    arguments = {"weight": WEIGHT, "targets": TARGETS} | change
+    with pytest.raises(ValueError, match=message):
+        backend.run(lk.linear_cross_entropy, HIDDEN, **arguments)
+
+
+@pytest.mark.needs("raises")
+def test_a_bad_label_names_its_row(backend):
+    with pytest.raises(ValueError, match=r"targets is 5 in row \(1, 2\)"):
+        backend.run(lk.linear_cross_entropy, HIDDEN, WEIGHT, [[0] * 4, [0, 0, 5, 0]], chunk_size=3)
+
+
+@pytest.mark.needs("numpy")
+def test_holds_one_chunk(backend):
+    hidden, weight, targets = normal(2048, 4), normal(4096, 4), np.arange(2048)
+    held = peak_bytes(lambda: lk.linear_cross_entropy(hidden, weight, targets, chunk_size=32))
+    assert held < 0.15 * 2048 * 4096 * 4
+
+
+@pytest.mark.needs("jax")
+def test_jax_program_does_not_grow_with_the_chunks(backend):
+    def compiled(tokens):
+        loss = backend.jax.grad(lambda *a: lk.linear_cross_entropy(*a, chunk_size=32), (0, 1))
+        arrays = normal(tokens, 4), normal(4096, 4), np.zeros(tokens, np.int32)
+        return backend.jax.jit(loss).lower(*map(backend.asarray, arrays))
+
+    few, many = compiled(256), compiled(2048)
+    assert few.as_text().count("\n") == many.as_text().count("\n")
+    assert many.compile().memory_analysis().temp_size_in_bytes < 0.15 * 2048 * 4096 * 4
+
+
+@pytest.mark.needs("torch")
+def test_torch_program_does_not_grow_with_the_chunks(backend):
+    torch, sizes = backend.xp, []
+
+    def measure(graph, inputs):
+        sizes.append(len(graph.graph.nodes))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    for size in (1, 8):
+        torch.compiler.reset()
+        loss = torch.compile(
+            lambda h, w, b, size=size: lk.linear_cross_entropy(
+                h, w, TARGETS, bias=b, chunk_size=size
+            ),
+            fullgraph=True,
+            backend=measure,
+        )
+        found = backend.grad(loss, HIDDEN, WEIGHT, BIAS)
+        for ours, expected in zip(found, oracle.grad(exact, HIDDEN, WEIGHT, BIAS), strict=True):
+            assert_close(ours, expected, atol=1e-6 * np.abs(expected).max())
+    assert sizes[0] == sizes[1]
