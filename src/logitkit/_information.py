@@ -60,7 +60,7 @@ def kl_divergence(
 
     Examples:
         >>> lk.kl_divergence([[2.0, 1.0, 0.1]], [[1.0, 1.2, 0.9]])
-        array([0.25445831])
+        array([0.25446288])
     """
     rows, mask = accept("p_logits", p_logits, axis, temperature, where), None
     if is_masked(q_logits):
@@ -111,8 +111,8 @@ def _kl_divergence(p_rows: Rows, q_logits: Array) -> Array:
     result = backend.sum(terms, axis)
 
     known = ~xp.isnan(result)
-    result = xp.where(known & xp.all(p_dead, axis=axis, keepdims=True), 0.0, result)
-    result = xp.where(known & xp.any(q_dead & ~p_dead, axis=axis, keepdims=True), inf, result)
+    result = xp.where(known & ~backend.any(~p_dead, axis), 0.0, result)
+    result = xp.where(known & backend.any(q_dead & ~p_dead, axis), inf, result)
     return xp.squeeze(result, axis=axis)
 
 

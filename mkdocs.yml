@@ -1,0 +1,35 @@
+site_name: logitkit
+theme:
+  name: material
+  font: false
+nav:
+  - From logits to answers: index.md
+  - Semantics: semantics.md
+  - Sampling: sampling.md
+  - Backends: backends.md
+  - PyTorch: pytorch.md
+  - JAX: jax.md
+  - GPUs: gpu.md
+  - Past one machine's memory: distributed.md
+  - Validation: validation.md
+  - Plots: plots.md
+  - Accuracy: accuracy.md
+  - Performance: performance.md
+  - Architecture: architecture.md
+  - API reference: reference.md
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_source: false
+            show_root_heading: true
+            members_order: __all__
