@@ -87,7 +87,7 @@ def of_probabilities(rows: Rows, targets: Array, options: LossOptions) -> Array:
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
     options = _aligned(rows, options)
     targets = xp.astype(targets, backend.compute_dtype(rows.x.dtype), copy=False)
-    counts = _counting(rows, options, xp.any(targets != 0, axis=axis, keepdims=True))
+    counts = _counting(rows, options, backend.any(targets != 0, axis))
     if backend.may_hold(~counts):
         targets, rows = xp.where(counts, targets, 0.0), _only(rows, counts)
     weights = backend.sum(targets, axis)
@@ -171,7 +171,7 @@ def _counting(rows: Rows, options: LossOptions, counts: Array) -> Array:
     if options.sample_weight is not None:
         counts = counts & (options.sample_weight != 0)
     if rows.where is not None:
-        counts = counts & rows.backend.xp.any(rows.where, axis=rows.axis, keepdims=True)
+        counts = counts & rows.backend.any(rows.where, rows.axis)
     return counts
 
 

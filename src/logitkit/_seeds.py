@@ -103,7 +103,9 @@ def _split(backend: Backend, values: Array) -> Words:
     low = xp.astype(values, xp.int32)
     if values.dtype not in (xp.int64, xp.uint64):
         return Words(low, xp.zeros_like(low))
-    return Words(low, xp.astype(xp.astype(values, xp.int64) >> 32, xp.int32))
+    # Not `>>`, which a DTensor takes for an in-place operation and leaves undone.
+    high = xp.bitwise_right_shift(xp.astype(values, xp.int64), 32)
+    return Words(low, xp.astype(high, xp.int32))
 
 
 def stream(rows: Rows, source: Source) -> tuple[Stream, Array]:

@@ -209,6 +209,9 @@ class Backend:
     def max(self, values: Array, axis: int) -> Array:
         return self.xp.max(values, axis=axis, keepdims=True)
 
+    def any(self, flags: Array, axis: int) -> Array:
+        return self.xp.any(flags, axis=axis, keepdims=True)
+
     def sum(self, values: Array, axis: int) -> Array:
         """A sum that keeps `axis`, and is accurate at any length and layout: by halves."""
         xp, spare = self.xp, None

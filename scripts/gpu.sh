@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# Test and time logitkit on an NVIDIA GPU, with no network:  bash scripts/gpu.sh FOLDER [STAGE...]
+# The stages are tests, huge and benchmark (default: all). docs/gpu.md lists what must be installed.
+set -u
+out=$(realpath -m "${1:?usage: bash scripts/gpu.sh FOLDER [tests] [huge] [benchmark]}")
+shift
+cd "$(dirname "$0")/.." && mkdir -p "$out" || exit
+export PYTHONPATH="src${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
+export XLA_PYTHON_CLIENT_PREALLOCATE=false
+python=${PYTHON:-python3}
+cores=$(nproc)
+gpus=(--backend=cupy --backend=torch-cuda --backend=jax-cuda)
+: >"$out/summary.txt"
+
+# step NAME PYTHON_ARGUMENTS...: log to NAME.log, and add a line to the summary.
+step() {
+    local log="$out/$1.log" start=$SECONDS result=ok
+    "$python" "${@:2}" >>"$log" 2>&1 || result=FAILED
+    echo "$result $1 ($((SECONDS - start)) s): $(tail -n 1 "$log")" | tee -a "$out/summary.txt"
+}
+
+# suite NAME SIXTEENTHS_OF_THE_CORES PYTEST_ARGUMENTS...
+suite() {
+    OMP_NUM_THREADS=1 step "$1" -m pytest -q --tb=short --durations=10 -p no:cacheprovider \
+        -n $(((cores * $2 + 15) / 16)) --dist=worksteal "${@:3}"
+}
+
+tests() {
+    rm -f "$out"/{cupy,torch-cuda,jax-cuda,card,check}.log
+    # The C++ kernels play no part, and need not be built.
+    local shared=(tests --ignore=tests/test_kernels.py)
+    suite cupy 3 "${shared[@]}" --backend=cupy &
+    suite torch-cuda 4 "${shared[@]}" --backend=torch-cuda &
+    suite jax-cuda 7 "${shared[@]}" --backend=jax-cuda &
+    {
+        suite card 3 tests/gpu/test_card.py "${gpus[@]}" -rPfE
+        suite card 2 tests/gpu/test_parts.py --backend=cupy --backend=torch-cuda
+    } &
+    {
+        step check -m logitkit check
+        suite check 2 tests/together/test_agreement.py --backend=numpy "${gpus[@]}"
+    } &
+    wait
+}
+
+huge() {
+    suite card 0 tests/gpu/test_huge.py "${gpus[@]}"
+}
+
+benchmark() {
+    rm -f "$out/benchmark.log"
+    step benchmark -m benchmarks gpu --out "$out"
+}
+
+for stage in ${@:-tests huge benchmark}; do
+    case $stage in
+    tests | huge | benchmark) "$stage" ;;
+    *) echo "no stage named $stage" >&2 && exit 2 ;;
+    esac
+done
+! grep -q ^FAILED "$out/summary.txt"

@@ -1,0 +1,56 @@
+"""The Triton kernels, and when they are used. This module alone does not import Triton."""
+
+import functools
+import importlib.util
+import os
+import subprocess
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .launcher import TritonLauncher
+    from .plan import Memory
+
+SETTING = "LOGITKIT_TRITON"
+_OLDEST_TRITON = (3, 6)
+_OLDEST_CARD = 80
+
+
+def allowed() -> bool:
+    return os.environ.get(SETTING) != "0" and os.environ.get("TRITON_INTERPRET") != "1"
+
+
+def interpreted() -> bool:
+    """Whether CPU tensors are to go through Triton's interpreter."""
+    return os.environ.get(SETTING) == "1" and os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def runs_on(memory: "Memory", device: int) -> bool:
+    if importlib.util.find_spec("triton") is None:
+        return False
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        return False
+    try:
+        with memory.on(device):
+            target = triton.runtime.driver.active.get_current_target()
+    except (ImportError, RuntimeError, subprocess.CalledProcessError):
+        # PyTorch installs Triton even where it cannot start, as on an image with no C compiler.
+        return False
+    return target.backend == "cuda" and target.arch >= _OLDEST_CARD
+
+
+class OnTriton:
+    """Makes a `Launched` class run the Triton kernels, which it imports on first use."""
+
+    name = "triton"
+
+    def __init__(self, memory: "Memory", library: Any) -> None:
+        self.memory, self.library = memory, library
+
+    @functools.cached_property
+    def launcher(self) -> "TritonLauncher":
+        from .launcher import TritonLauncher
+
+        return TritonLauncher(self.memory)

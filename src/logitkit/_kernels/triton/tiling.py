@@ -1,0 +1,73 @@
+"""The shape of the piece of an array that one program holds."""
+
+import functools
+from typing import NamedTuple
+
+from triton import next_power_of_2
+
+from ..._primitives.draw import BLOCK
+
+_WARP, _MOST_WARPS = 32, 32
+_VECTOR = 8
+_SMALLEST_TILE = 1024
+_ROWS_SIDE_BY_SIDE = 32
+
+
+class Reach(NamedTuple):
+    """How many entries a kernel holds: of whole rows, of a part of longer ones, and a thread."""
+
+    whole: int
+    part: int
+    thread: int
+
+
+# Chosen by measurement on an H100.
+NORMALISE = Reach(32_768, 4096, 32)
+NORMALISE_GRADIENT = Reach(16_384, 4096, 16)
+REDUCE = Reach(8192, 4096, 32)
+ENTRYWISE = Reach(2048, 2048, 16)
+TOTAL = Reach(32_768, 4096, 32)
+CUT = Reach(16_384, 16_384, 16)
+
+
+class Tiling(NamedTuple):
+    shape: tuple[int, int, int]
+    """Rows, entries of each, and how many terms the first step of a sum adds."""
+    warps: int
+    length: int
+    parts: int
+
+
+def _tiled(length: int, rows: int, width: int, thread: int) -> Tiling:
+    thread = min(thread, max(_VECTOR, rows * width // _WARP))
+    rows = max(rows, _SMALLEST_TILE // width)
+    thread = max(thread, rows * width // (_WARP * _MOST_WARPS))
+    shape = rows, width, min(width, thread // _VECTOR)
+    return Tiling(shape, rows * width // (_WARP * thread), length, -(-length // width))
+
+
+@functools.lru_cache(maxsize=1024)
+def for_rows(
+    shape: tuple[int, ...], strides: tuple[int, ...], axis: int, length: int, reach: Reach
+) -> Tiling:
+    """Rows that lie side by side in memory share a tile, so that its reads are contiguous."""
+    rows = 1
+    batch = [at for at, size in enumerate(shape) if at != axis and size > 1]
+    if batch and 0 < abs(strides[batch[-1]]) < abs(strides[axis]):
+        beside = abs(strides[axis]) // abs(strides[batch[-1]])
+        rows = min(next_power_of_2(beside), _ROWS_SIDE_BY_SIDE)
+    width = max(4, next_power_of_2(length))
+    width = width if rows * width <= reach.whole else reach.part // rows
+    return _tiled(length, rows, width, reach.thread)
+
+
+@functools.lru_cache(maxsize=1024)
+def for_blocks(length: int) -> Tiling:
+    return _tiled(length, 1, BLOCK, _VECTOR)
+
+
+@functools.lru_cache(maxsize=1024)
+def for_draws(length: int) -> Tiling:
+    """As wide as the entries of a short row, or the blocks of a vocabulary."""
+    width = max(4, next_power_of_2(length)) if length <= BLOCK else 512
+    return Tiling((512 // width, width, 1), 4, length, 1)
