@@ -124,7 +124,7 @@ def together(session):
     backends = [f"--backend={name}" for name in ("numpy", "torch", "jax", "strict", "dask")]
     pytest(session, "together", "tests/together", *backends, *PARALLEL)
     pytest(session, "together", "tests/validate", "tests/test_docs.py", *PARALLEL)
-    pytest(session, "together", "tests/distributed")
+    pytest(session, "together", "tests/sharded")
     for example in sorted(ROOT.glob("examples/*.py")):
         run(session, environment(session, "together"), example)
 

@@ -20,7 +20,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # These need more than one backend's packages, so they run only when named on the command line.
-collect_ignore = ["distributed", "gpu", "together", "validate", "test_docs.py"]
+collect_ignore = ["gpu", "sharded", "together", "validate", "test_docs.py"]
 BACKENDS = pytest.StashKey[list[harness.Backend]]()
 
 

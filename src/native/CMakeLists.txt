@@ -18,6 +18,10 @@ if(LOGITKIT_SANITIZE)
   add_link_options(${sanitizers})
 else()
   list(APPEND flags -O2)
+  # Interleaves the long chains of neighbouring vectors, which GCC does not do on x86 by itself.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    set(scheduling -fschedule-insns -fsched-pressure)
+  endif()
 endif()
 
 nanobind_add_module(_native NOMINSIZE module.cpp operands.cpp schedule.cpp threads.cpp)
@@ -33,7 +37,7 @@ endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c ${scheduling})
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 endif()
 

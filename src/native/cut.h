@@ -1,8 +1,6 @@
 // Finding where a row's ranking is cut, by selection: no sort, and linear time on any input.
 #pragma once
 
-#include <stdlib.h>
-
 #include "rows.h"
 
 namespace {
@@ -14,14 +12,6 @@ template <class T>
 struct Boundary {
   T floor;
   int64_t ties;
-};
-
-// Memory for one run. Only the part that is used gets touched.
-template <class T>
-struct Scratch {
-  T* data = nullptr;
-  ~Scratch() { free(data); }
-  bool reserve(int64_t count) { return data || (data = static_cast<T*>(malloc(count * sizeof(T)))); }
 };
 
 template <class T, class Visit>
@@ -36,10 +26,10 @@ INLINE void each_vector(const T* values, int64_t size, Visit visit) {
 }
 
 template <class T>
-OUTLINE double mass_of(const T* values, int64_t size, const Shift<T>& given) {
-  Shift<T> shift = given;
+OUTLINE double mass_of(const T* values, int64_t size, const Masses<T, true>& given) {
+  Masses<T, true> masses = given;
   Total<T> total;
-  each_vector(values, size, [&](Vec<T> x) LAMBDA { total.add(shift.exact_mass(greater(x, splat(-infinity<T>)))); });
+  each_vector(values, size, [&](Vec<T> x) LAMBDA { total.add(masses(greater(x, splat(-infinity<T>)))); });
   return total.of_all_lanes();
 }
 
@@ -59,9 +49,9 @@ template <class T>
 INLINE T median(T a, T b, T c) { return greater(lesser(a, b), lesser(greater(a, b), c)); }
 
 // The shortest prefix of the ranked `values` whose weight reaches `target`. A weight is a mass, or
-// 1 with no `shift`. Both buffers need a spare vector at their end, and both are overwritten.
+// 1 with no `masses`. Both buffers need a spare vector at their end, and both are overwritten.
 template <class T>
-OUTLINE Boundary<T> select(T* values, T* spare, int64_t size, double target, const Shift<T>* shift) {
+OUTLINE Boundary<T> select(T* values, T* spare, int64_t size, double target, const Masses<T, true>* masses) {
   T low = -infinity<T>, high = infinity<T>;
   Boundary<T> all_so_far = {infinity<T>, 0};
   bool shrinking = true;
@@ -79,12 +69,12 @@ OUTLINE Boundary<T> select(T* values, T* spare, int64_t size, double target, con
       equal += __builtin_popcount(at_least & at_most);
     });
     int64_t above = end - spare;
-    double weight = shift ? mass_of(spare, above, *shift) : double(above);
+    double weight = masses ? mass_of(spare, above, *masses) : double(above);
     if (above && weight >= target) {
       end = values, values = spare, spare = end;
       size = above, low = pivot;
     } else {
-      double each = shift ? shift->exact_mass(pivots)[0] : 1;
+      double each = masses ? (*masses)(pivots)[0] : 1;
       target -= weight;
       if (equal && each * equal >= target) {
         int64_t ties = target > 0 ? int64_t(target / each) : 0;
@@ -107,7 +97,6 @@ OUTLINE Boundary<T> select(T* values, T* spare, int64_t size, double target, con
 template <class Row, class T = typename Row::Real>
 struct CutRow {
   static constexpr int width = lanes<T>, group = 16 * width;
-  static constexpr unsigned all_lanes = (1u << width) - 1;
   const Row& row;
   Shift<T> shift;
   T peak, floor = -infinity<T>, least_shifted = -infinity<T>;
@@ -133,6 +122,7 @@ struct CutRow {
     found_nan = shift.scale[0] != shift.scale[0];
     if (peak == -infinity<T> || found_nan || !(entries || mass < 1)) return;
 
+    Masses<T, true> masses(splat(peak), shift.scale);
     Boundary<T> boundary;
     if (entries) {
       int64_t size = collect(values, lowest);
@@ -142,15 +132,15 @@ struct CutRow {
         // Entries above the floor are all among the first `entries`; copies stand for the ties.
         size = collect(values, boundary.floor, true);
         for (int64_t tie = 0; tie < boundary.ties; tie++) values[size++] = boundary.floor;
-        boundary = select(values, spare, size, mass * (1 - slack) * mass_of(values, size, shift), &shift);
+        boundary = select(values, spare, size, mass * (1 - slack) * mass_of(values, size, masses), &masses);
       }
     } else {
-      double total = total_mass();
+      double total = total_mass(masses);
       if ((found_nan = total != total)) return;
       // Entries lighter than this cannot together outweigh half of what may be left out.
-      double light = __builtin_log((1 - mass) * total / (2 * double(row.length))) / shift.scale[0];
+      double light = __builtin_log((1 - mass) * total / (2 * double(row.length) * masses.unit[0])) / shift.scale[0];
       int64_t size = collect(values, T(peak + light));
-      boundary = select(values, spare, size, mass * (1 - slack) * total, &shift);
+      boundary = select(values, spare, size, mass * (1 - slack) * total, &masses);
     }
     floor = boundary.floor;
     last_tie = position_of_tie(boundary.ties, floor);
@@ -206,25 +196,25 @@ struct CutRow {
     Row row = this->row;
     Vec<T> bound = splat(lowest);
     T* end = values;
-    unsigned ordered = all_lanes;
+    unsigned ordered = all_lanes<T>;
     row.each([&](At at) LAMBDA {
       row.prefetch(at);
       Vec<T> x = row.logits(at);
       unsigned at_least = bits_at_least(x, bound), at_most = bits_at_least(bound, x);
       ordered &= at_least | at_most;
-      end = pack<T>(end, x, (strictly ? at_least & ~at_most : at_least) & (all_lanes >> (width - at.count)));
+      end = pack<T>(end, x, (strictly ? at_least & ~at_most : at_least) & (all_lanes<T> >> (width - at.count)));
     });
-    found_nan = ordered != all_lanes;
+    found_nan = ordered != all_lanes<T>;
     return end - values;
   }
 
-  OUTLINE double total_mass() const {
+  OUTLINE double total_mass(const Masses<T, true>& given) const {
     Row row = this->row;
-    Shift<T> shift = this->shift;
+    Masses<T, true> masses = given;
     Total<T> total;
     row.each([&](At at) LAMBDA {
       row.prefetch(at);
-      total.add(shift.exact_mass(row.logits(at)));
+      total.add(masses(row.logits(at)));
     });
     return total.of_all_lanes();
   }
@@ -272,7 +262,7 @@ struct Cut {
       nan_or_zero = shifted == shifted ? nan_or_zero : shifted;
       row.write(at, shifted);
     });
-    if (cut.found_nan || bits_at_least(nan_or_zero, Vec<T>{}) != CutRow<Row>::all_lanes) {
+    if (cut.found_nan || bits_at_least(nan_or_zero, Vec<T>{}) != all_lanes<T>) {
       row.each([&](At at) LAMBDA { row.write(at, splat(not_a_number<T>)); });
     }
   }

@@ -68,7 +68,7 @@ struct Draw {
   template <class Row, class T = typename Row::Real>
   static OUTLINE float weigh_blocks(const CutRow<Row>& cut, float* totals, int64_t blocks) {
     const Row row = cut.row;
-    const Shift<T> shift = cut.shift;
+    const Masses<T> masses(cut.shift.peak, cut.shift.scale);
     float all = 0;
     for (int64_t number = 0; number < blocks; number++) {
       int64_t start = number * block;
@@ -76,10 +76,10 @@ struct Draw {
       if (!cut.limited) {
         row.each([&](At at) LAMBDA {
           row.prefetch(at);
-          sum += exp_of<T>(shift(row.logits(at)));
+          sum += masses(row.logits(at));
         }, start, start + block);
       } else if (bits_at_least(row.maxima(start, start + block), splat(cut.floor))) {
-        row.each([&](At at) LAMBDA { sum += exp_of<T>(shift(cut.kept_logits(at))); }, start, start + block);
+        row.each([&](At at) LAMBDA { sum += masses(cut.kept_logits(at)); }, start, start + block);
       }
       all += totals[number] = float(fold(sum, [](Vec<T> a, Vec<T> b) LAMBDA { return a + b; })[0]);
     }
@@ -97,6 +97,7 @@ struct Draw {
     bool drawable = !cut.found_nan && weigh_blocks(cut, totals, blocks) > 0;
     bool greedy = cut.greedy();
     int64_t drawn = !drawable ? no_draw : greedy ? cut.position_of_tie(1, cut.peak) : 0;
+    const Masses<T> mass_of_logit(cut.shift.peak, cut.shift.scale);
     float masses[block];
     for (int64_t number = 0, loaded = -1; number < run.options.draws; number++) {
       if (drawable && !greedy) {
@@ -104,7 +105,7 @@ struct Draw {
         int64_t start = blocks == 1 ? 0 : race(totals, blocks, draw_key, 0) * block;
         if (start != loaded) {
           row.each([&](At at) LAMBDA {
-            auto found = __builtin_convertvector(exp_of<T>(cut.shift(cut.kept_logits(at))), Lanes<float, T>);
+            auto found = __builtin_convertvector(mass_of_logit(cut.kept_logits(at)), Lanes<float, T>);
             memcpy(masses + (at.index - start), &found, sizeof found);
           }, start, start + block);
           loaded = start;

@@ -12,11 +12,16 @@ bool adjacent(const Operand& operand) {
   return operand.type == Type::absent || operand.step == size_of(operand.type);
 }
 
+// Past this, computing a value again is cheaper than fetching it back.
+constexpr int64_t longest_kept = 1 << 18;
+
 template <class Kernel>
 struct RowByRow {
   template <class Row>
   static OUTLINE void apply_to_all(const Run& run) {
-    for (int64_t index = 0; index < run.rows; index++) Kernel::apply(Row(run, index));
+    Scratch<typename Row::Real> spare;
+    if (Kernel::keeps && !Row::out_can_keep(run) && run.options.length <= longest_kept) spare.reserve(run.options.length);
+    for (int64_t index = 0; index < run.rows; index++) Kernel::apply(Row(run, index, spare.data));
   }
 };
 
@@ -59,8 +64,10 @@ void either_way(const Run& run) {
   }
 }
 
+void normalise(const Run& run) { run.options.log ? either_way<LogSoftmax>(run) : either_way<Softmax>(run); }
+
 }  // namespace
 
 const Kernels LOGITKIT_KERNELS = {
-    either_way<Normalise>, either_way<NormaliseGradient>, either_way<Score>,
+    normalise, either_way<NormaliseGradient>, either_way<Score>,
     either_way<ScoreGradient>, along<Cut>, along<Draw, false>};

@@ -5,49 +5,41 @@
 
 namespace {
 
+// Each series is a minimax fit of 2^f on +-0.501, from the highest power down.
 template <class T> struct Format;
 template <>
 struct Format<float> {
   using Bits = Vec<uint32_t>;
   static constexpr int mantissa = 23, bias = 127, log_terms = 5;
-  static constexpr float tiny = 0x1p-126f, least_exponent = -87.33654f;
+  static constexpr float tiny = 0x1p-126f;
   static constexpr float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
-  // A minimax fit of exp on +-ln(2)/2, good to 3.1e-9, from the highest power down.
-  static constexpr float exp_series[] = {
-      0.0013814560370519757f, 0.008368735201656818f, 0.04166838899254799f,
-      0.1666652113199234f,    0.4999999403953552f,   1, 1};
+  static constexpr float log2e_high = 0x1.715476p0f, log2e_low = 0x1.4ae0cp-26f;
+  // Good to 9.5e-8 and to 3.1e-9.
+  static constexpr float series[] = {0.0013269872f, 0.009671492f, 0.05550711f, 0.24022244f, 0.693147f, 1};
+  static constexpr float fine_series[] = {0.00015326796f, 0.0013391024f, 0.009618506f, 0.055503596f, 0.24022648f, 0.6931472f, 1};
 };
 template <>
 struct Format<double> {
   using Bits = Vec<uint64_t>;
   static constexpr int mantissa = 52, bias = 1023, log_terms = 11;
-  static constexpr double tiny = 0x1p-1022, least_exponent = -708.3964185322;
+  static constexpr double tiny = 0x1p-1022;
   static constexpr double ln2_high = 0x1.62e42feep-1, ln2_low = 0x1.a39ef35793c76p-33;
-  static constexpr double exp_series[] = {
-      1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800, 1. / 362880, 1. / 40320,
-      1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2, 1, 1};
+  static constexpr double log2e_high = 0x1.71547652b82fep0, log2e_low = 0x1.777d0ffda0d24p-56;
+  static constexpr double series[] = {
+      4.4549983631048684e-10, 7.072656799362923e-09, 1.0178062256646543e-07, 1.3215442232969344e-06, 1.5252733830147138e-05, 0.00015403530442319546, 0.001333355814641675, 0.009618129107606541, 0.0555041086648216, 0.240226506959101, 0.6931471805599453, 1};
+  static constexpr auto& fine_series = series;
 };
 
 // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
 template <class T>
 constexpr T rounder = T(int64_t(3) << (Format<T>::mantissa - 1)) + Format<T>::bias;
 
-// exp(x + low) for x <= 0 and a tiny `low`. It is 1 at 0, 0 below the normal range, and keeps NaN.
-template <class T, bool HasLow = false>
-INLINE Vec<T> exp_of(Vec<T> x, Vec<T> low = Vec<T>{}) {
-  using F = Format<T>;
-  Vec<T> rounded = fused(x, splat(T(1.4426950408889634)), splat(rounder<T>));
-  Vec<T> twos = rounded - rounder<T>;
-  Vec<T> rest = fused(twos, splat(-F::ln2_high), x);
-  if constexpr (HasLow) rest += fused(twos, splat(-F::ln2_low), low);
-  else rest = fused(twos, splat(-F::ln2_low), rest);
-  Vec<T> series = splat(F::exp_series[0]);
+template <class T, int N>
+INLINE Vec<T> polynomial(const T (&series)[N], Vec<T> x) {
+  Vec<T> result = splat(series[0]);
 #pragma GCC unroll 16
-  for (unsigned i = 1; i < sizeof F::exp_series / sizeof(T); i++) {
-    series = fused(series, rest, splat(F::exp_series[i]));
-  }
-  Vec<T> power = Vec<T>(typename F::Bits(rounded) << F::mantissa);
-  return x < F::least_exponent ? 0 : series * power;
+  for (int i = 1; i < N; i++) result = fused(result, x, splat(series[i]));
+  return result;
 }
 
 // log(1 + x) for finite x > -1, or NaN.
@@ -93,34 +85,5 @@ struct Total {
     return sum;
   }
 };
-
-// The map from a logit to (logit - maximum) / temperature.
-template <class T>
-struct Shift {
-  Vec<T> peak, scale;
-
-  // A dead row is shifted by 0. The scale is infinite at temperature 0.
-  INLINE Shift(Vec<T> maximum, Vec<T> scale) : peak(maximum == -infinity<T> ? 0 : maximum), scale(scale) {}
-
-  INLINE Vec<T> operator()(Vec<T> x) const { return x == peak ? 0 : (x - peak) * scale; }
-
-  // exp of the shifted logit, without the error of rounding the difference.
-  INLINE Vec<T> exact_mass(Vec<T> x) const {
-    Vec<T> difference = x - peak, shifted = (*this)(x);
-    Vec<T> low = fused(difference, scale, -shifted) + rounding_error(x, -peak, difference) * scale;
-    return exp_of<T, true>(shifted, x == peak ? 0 : low);
-  }
-
-  // Whether no finite change of the logits moves the row's probabilities.
-  INLINE Mask<T> frozen() const { return (peak == infinity<T>) | (scale == infinity<T>); }
-};
-
-template <class T>
-INLINE T scale_at(const Operand& temperature, int64_t row) {
-  if (temperature.type == Type::absent) return 1;
-  double value = number_at(temperature, row);
-  if (T(value) < Format<T>::tiny) return infinity<T>;
-  return T(value > 1 / Format<T>::tiny ? Format<T>::tiny : 1 / value);
-}
 
 }  // namespace

@@ -5,7 +5,9 @@
 // A row's length alone decides the order of its sums, so its bits do not depend on the layout.
 #pragma once
 
-#include "maths.h"
+#include <stdlib.h>
+
+#include "masses.h"
 
 namespace {
 
@@ -17,6 +19,13 @@ struct At {
   int count;
 };
 
+// A row's maximum, and the index at which it first stands.
+template <class T, class Index>
+struct Top {
+  Vec<T> peak;
+  Index index;
+};
+
 template <class T, int N>
 struct Terms {
   Vec<T> term[N];
@@ -25,6 +34,12 @@ struct Terms {
 #pragma GCC unroll 4
     for (int i = 0; i < N; i++) other.term[i] += term[i];
     return other;
+  }
+  INLINE Terms unless(Mask<T> dropped) const {
+    Terms rest;
+#pragma GCC unroll 4
+    for (int i = 0; i < N; i++) rest.term[i] = dropped ? 0 : term[i];
+    return rest;
   }
 };
 
@@ -42,6 +57,14 @@ struct Totals {
     for (int i = 0; i < N; i++) terms.term[i] = total[i].value();
     return terms;
   }
+};
+
+// Memory for one run. Only the part that is used gets touched.
+template <class T>
+struct Scratch {
+  T* data = nullptr;
+  ~Scratch() { free(data); }
+  bool reserve(int64_t count) { return data || (data = static_cast<T*>(malloc(count * sizeof(T)))); }
 };
 
 // The rows in hand, and their per-row operands.
@@ -109,14 +132,20 @@ struct Along : Batch<T, true> {
   char* out;
   bool wide_out, wide_upstream;
   int64_t to_next_row;
+  char* kept_data;
 
-  INLINE Along(const Run& run, int64_t row)
+  // `spare` is room for a row, or null.
+  INLINE Along(const Run& run, int64_t row, T* spare = nullptr)
       : Batch<T, true>(run, row, 1), x(this->address(Logits)), where(this->address(Where)),
         upstream_data(this->address(Upstream)), out(this->address(Out)),
         wide_out(run.operands[Out].type == type_of<T>),
         wide_upstream(run.operands[Upstream].type == type_of<T>),
-        to_next_row(run.operands[Logits].row_step) {}
+        to_next_row(run.operands[Logits].row_step),
+        kept_data(out_can_keep(run) ? out : reinterpret_cast<char*>(spare)) {}
 
+  static bool out_can_keep(const Run& run) { return !same<S, void> && run.operands[Out].type == type_of<T>; }
+
+  INLINE bool masked() const { return where; }
   INLINE At at(int64_t index) const { return {index, int(lesser<int64_t>(width, length - index))}; }
 
   // Masked entries, and lanes past the end, are -inf.
@@ -130,7 +159,7 @@ struct Along : Batch<T, true> {
       }
     } else {
       values = load<T, S>(x + at.index * sizeof(S), at.count);
-      if (where) values = load_flags<T>(where + at.index, at.count) ? values : -infinity<T>;
+      if (RARELY(where)) values = load_flags<T>(where + at.index, at.count) ? values : -infinity<T>;
     }
     return at.count == width ? values : lane_numbers<T>() < T(at.count) ? values : -infinity<T>;
   }
@@ -149,6 +178,35 @@ struct Along : Batch<T, true> {
       store<T, S>(out + at.index * sizeof(S), values, at.count);
     }
   }
+  template <class Of>
+  INLINE void fill(Of of) const {
+    int64_t index = 0;
+    for (; index + 4 * width <= length; index += 4 * width) {
+      Vec<T> values[4];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; i++) values[i] = of(At{index + i * width, width});
+      if constexpr (!same<S, void> && !same<S, T>) {
+        if (!RARELY(wide_out)) {
+          store_pair<T, S>(out + index * sizeof(S), values[0], values[1]);
+          store_pair<T, S>(out + (index + 2 * width) * sizeof(S), values[2], values[3]);
+          continue;
+        }
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; i++) write({index + i * width, width}, values[i]);
+    }
+    for (; index < length; index += width) write(at(index), of(at(index)));
+  }
+
+  // One value an entry, held from one pass to the next.
+  INLINE bool can_keep() const { return kept_data; }
+  INLINE void keep(At at, Vec<T> values) const {
+    char* to = kept_data + at.index * sizeof(T);
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(to) + 1024), 1);
+    store<T, T>(to, values, at.count);
+  }
+  INLINE Vec<T> kept(At at) const { return load<T, T>(kept_data + at.index * sizeof(T), at.count); }
+
   // Lets memory deliver the next row while this one is computed on.
   INLINE void prefetch(At at) const {
     if constexpr (!same<S, void>) {
@@ -178,16 +236,37 @@ struct Along : Batch<T, true> {
   }
   INLINE Vec<T> maximum() const { return fold(maxima(0, length), greater<Vec<T>>); }
 
-  // Terms must be 0 where the logit is -inf.
+  INLINE Top<T, int64_t> top() const {
+    constexpr int stretch = 32 * width;
+    Top<T, int64_t> top = {splat(-infinity<T>), 0};
+    for (int64_t start = 0; start < length; start += stretch) {
+      Vec<T> found = maxima(start, start + stretch);
+      if (bits_at_least(top.peak, found) != all_lanes<T>) top = {fold(found, greater<Vec<T>>), start};
+    }
+    for (; top.index + width < length; top.index += width) {
+      if (bits_at_least(logits({top.index, width}), top.peak)) break;
+    }
+    top.index += __builtin_ctz(bits_at_least(logits(at(top.index)), top.peak) | 1u << width);
+    return top;
+  }
+
+  // Terms must be 0 where the logit is -inf. Those of the entry `left_out` are not added.
   template <int N, class Of>
-  INLINE Terms<T, N> sum(Of of) const {
+  INLINE Terms<T, N> sum(Of of, int64_t left_out = -1) const {
     Totals<T, N> totals;
+    auto lane_left_out = [&](int64_t index) LAMBDA { return lane_numbers<T>() == T(left_out - index); };
     int64_t index = 0;
     for (; index + 4 * width <= length; index += 4 * width) {
-      Terms<T, N> pair = of(At{index, width}) + of(At{index + width, width});
-      totals.add(pair + (of(At{index + 2 * width, width}) + of(At{index + 3 * width, width})));
+      Terms<T, N> terms[4];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; i++) terms[i] = of(At{index + i * width, width});
+      if (RARELY(uint64_t(left_out - index) < 4 * width)) {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++) terms[i] = terms[i].unless(lane_left_out(index + i * width));
+      }
+      totals.add((terms[0] + terms[1]) + (terms[2] + terms[3]));
     }
-    each([&](At at) LAMBDA { totals.add(of(at)); }, index);
+    for (; index < length; index += width) totals.add(of(at(index)).unless(lane_left_out(index)));
     Terms<T, N> terms = totals.value();
 #pragma GCC unroll 4
     for (int i = 0; i < N; i++) terms.term[i] = fold(terms.term[i], [](Vec<T> a, Vec<T> b) LAMBDA { return a + b; });
@@ -201,42 +280,83 @@ struct Along : Batch<T, true> {
   }
 };
 
-// Short rows are transposed into `tile` once. Long ones are read where they lie.
+// Copies rows between their own layout and a tile, in which a row is one lane of each vector.
+template <class E, int Width>
+OUTLINE void transpose(bool to_tile, char* tile, char* rows, const Operand& operand, int64_t length, int count) {
+  int64_t step = operand.step, row_step = operand.row_step;
+  for (int64_t index = 0; index < length; index++, tile += Width * sizeof(E), rows += step) {
+    if (count < Width) {
+      if (to_tile) memset(tile, 0, Width * sizeof(E));
+      if (to_tile) copy_spaced<E>(tile, sizeof(E), rows, row_step, count);
+      else copy_spaced<E>(rows, row_step, tile, sizeof(E), count);
+    } else if (to_tile) {
+#pragma GCC unroll 16
+      for (int lane = 0; lane < Width; lane++) memcpy(tile + lane * sizeof(E), rows + lane * row_step, sizeof(E));
+    } else {
+#pragma GCC unroll 16
+      for (int lane = 0; lane < Width; lane++) memcpy(rows + lane * row_step, tile + lane * sizeof(E), sizeof(E));
+    }
+  }
+}
+
+// Short rows are transposed into tiles once. Long ones are read where they lie.
 template <class T, bool Short>
 struct Across : Batch<T, false> {
   static constexpr int width = lanes<T>;
   using Batch<T, false>::run;
   using Batch<T, false>::length;
   using Batch<T, false>::count;
-  Vec<T> tile[Short ? short_row : 1];
+  using Tile = Vec<T>[Short ? short_row : 1];
+  Tile logits_tile, upstream_tile;
+  mutable Tile out_tile;
 
   INLINE Across(const Run& run, int64_t first, int count) : Batch<T, false>(run, first, count) {
     if constexpr (Short) {
-      for (int64_t index = 0; index < length; index++) tile[index] = masked(index);
+      read_tile(Logits, logits_tile);
+      if (this->has(Upstream)) read_tile(Upstream, upstream_tile);
+      if (this->has(Where)) each([&](At at) LAMBDA { logits_tile[at.index] = under_mask(logits(at), at); });
     }
   }
 
-  INLINE Vec<T> logits(At at) const { return Short ? tile[at.index] : masked(at.index); }
-  INLINE Vec<T> upstream(At at) const { return spaced(Upstream, at.index); }
-  INLINE void write(At at, Vec<T> values) const {
-    const Operand& operand = run.operands[Out];
-    scatter<T>(operand.type, this->address(Out, at.index), operand.row_step, values, count);
+  INLINE Vec<T> logits(At at) const { return Short ? logits_tile[at.index] : under_mask(spaced(Logits, at.index), at); }
+  INLINE Vec<T> upstream(At at) const { return Short ? upstream_tile[at.index] : spaced(Upstream, at.index); }
+
+  template <class Of>
+  INLINE void fill(Of of) const {
+    each([&](At at) LAMBDA { keep(at, of(at)); });
+    if constexpr (Short) write_tile();
   }
+
+  INLINE bool can_keep() const { return Short || run.operands[Out].type == type_of<T>; }
+  INLINE void keep(At at, Vec<T> values) const {
+    if constexpr (Short) {
+      out_tile[at.index] = values;
+    } else {
+      look_ahead(Out, at.index);
+      write(at.index, values);
+    }
+  }
+  INLINE Vec<T> kept(At at) const { return Short ? out_tile[at.index] : spaced(Out, at.index); }
   INLINE void prefetch(At) const {}
+  INLINE bool masked() const { return false; }
 
   template <class Visit>
   INLINE void each(Visit visit) const {
     for (int64_t index = 0; index < length; index++) visit(At{index, width});
   }
 
-  INLINE Vec<T> maximum() const {
-    Vec<T> largest = splat(-infinity<T>);
-    each([&](At at) LAMBDA { largest = greater(logits(at), largest); });
-    return largest;
+  INLINE Top<T, Mask<T>> top() const {
+    Top<T, Mask<T>> top = {splat(-infinity<T>), Mask<T>{} - 1};
+    each([&](At at) LAMBDA {
+      Vec<T> x = logits(at);
+      top = {greater(x, top.peak), x > top.peak ? int(at.index) : top.index};
+    });
+    return top;
   }
 
   template <int N, class Of>
-  INLINE Terms<T, N> sum(Of of) const {
+  INLINE Terms<T, N> sum(Of of_all, Mask<T> left_out = Mask<T>{} - 1) const {
+    auto of = [&](At at) LAMBDA { return of_all(at).unless(left_out == int(at.index)); };
     if constexpr (Short) {
       Totals<T, N> totals;
       each([&](At at) LAMBDA { totals.add(of(at)); });
@@ -265,18 +385,53 @@ struct Across : Batch<T, false> {
   }
 
  private:
+  INLINE bool side_by_side(const Operand& operand) const {
+    return operand.type == type_of<T> && operand.row_step == sizeof(T) && count == width;
+  }
+  // The hardware does not foresee such long strides.
+  INLINE void look_ahead(Slot slot, int64_t index) const {
+    __builtin_prefetch(this->address(slot, lesser(index + 24, length - 1)), 0, 2);
+  }
   INLINE Vec<T> spaced(Slot slot, int64_t index) const {
     const Operand& operand = run.operands[slot];
     const char* from = this->address(slot, index);
-    if (operand.type == type_of<T> && operand.row_step == sizeof(T) && count == width) {
-      return load<T, T>(from, width);
-    }
-    return gather<T>(operand.type, from, operand.row_step, count);
+    if constexpr (!Short) look_ahead(slot, index);
+    return side_by_side(operand) ? load<T, T>(from, width) : gather<T>(operand.type, from, operand.row_step, count);
   }
-  INLINE Vec<T> masked(int64_t index) const {
-    Vec<T> values = spaced(Logits, index);
+  INLINE void write(int64_t index, Vec<T> values) const {
+    const Operand& operand = run.operands[Out];
+    char* to = this->address(Out, index);
+    if (side_by_side(operand)) store<T, T>(to, values, width);
+    else scatter<T>(operand.type, to, operand.row_step, values, count);
+  }
+  INLINE Vec<T> under_mask(Vec<T> values, At at) const {
     if (!this->has(Where)) return values;
-    return gather_flags<T>(this->address(Where, index), run.operands[Where].row_step, count) ? values : -infinity<T>;
+    return gather_flags<T>(this->address(Where, at.index), run.operands[Where].row_step, count) ? values : -infinity<T>;
+  }
+
+  OUTLINE void read_tile(Slot slot, Tile& tile) const {
+    const Operand& operand = run.operands[slot];
+    if (side_by_side(operand)) {
+      each([&](At at) LAMBDA { tile[at.index] = spaced(slot, at.index); });
+    } else if (operand.type == type_of<T>) {
+      transpose<T, width>(true, reinterpret_cast<char*>(tile), this->address(slot), operand, length, count);
+    } else {
+      char halves[short_row][2 * width];
+      transpose<Half, width>(true, reinterpret_cast<char*>(halves), this->address(slot), operand, length, count);
+      each([&](At at) LAMBDA { tile[at.index] = gather<T>(operand.type, halves[at.index], 2, width); });
+    }
+  }
+  OUTLINE void write_tile() const {
+    const Operand& operand = run.operands[Out];
+    if (side_by_side(operand)) {
+      each([&](At at) LAMBDA { write(at.index, out_tile[at.index]); });
+    } else if (operand.type == type_of<T>) {
+      transpose<T, width>(false, reinterpret_cast<char*>(out_tile), this->address(Out), operand, length, count);
+    } else {
+      char halves[short_row][2 * width];
+      each([&](At at) LAMBDA { scatter<T>(operand.type, halves[at.index], 2, out_tile[at.index], width); });
+      transpose<Half, width>(false, reinterpret_cast<char*>(halves), this->address(Out), operand, length, count);
+    }
   }
 };
 

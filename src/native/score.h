@@ -29,15 +29,17 @@ struct Labelled {
 };
 
 struct Score {
+  static constexpr bool keeps = false;
+
   template <class Rows, class T = typename Rows::Real>
   static INLINE void apply(const Rows& rows) {
     Labelled<T> labels(rows);
     Vec<T> peak = {}, excess = {}, live = {}, log_prob = {}, log_total = {}, mean = {};
     if (labels.counted) {
-      peak = rows.maximum();
-      Shift<T> shift(peak, rows.scale());
-      excess = labels.logit == labels.logit ? excess_mass(rows, shift) : labels.logit;
-      peak = excess == excess ? peak : excess;
+      Weighed<T> row(rows);
+      const Shift<T>& shift = row.masses.shift;
+      excess = labels.logit == labels.logit ? row.excess() : labels.logit;
+      peak = excess == excess ? row.peak : excess;
       log_total = log1p_of<T>(excess);
       log_prob = shift(labels.logit) - log_total;
       if (rows.has(MeanLogProb)) {
@@ -69,11 +71,14 @@ struct Score {
 };
 
 struct ScoreGradient {
+  static constexpr bool keeps = false;
+
   template <class Rows, class T = typename Rows::Real>
   static INLINE void apply(const Rows& rows) {
     Labelled<T> labels(rows);
-    if (!labels.counted) return rows.each([&](At at) LAMBDA { rows.write(at, Vec<T>{}); });
-    Shift<T> shift(rows.get(Stats, Peak), rows.scale());
+    if (!labels.counted) return rows.fill([](At) LAMBDA { return Vec<T>{}; });
+    Masses<T> masses(rows.get(Stats, Peak), rows.scale());
+    const Shift<T>& shift = masses.shift;
     Vec<T> excess = rows.get(Stats, Excess), live = rows.get(Stats, LiveCount), share = 1 / (1 + excess);
     Vec<T> at_label = shift(labels.logit), slope = shift.frozen() ? 1 : shift.scale;
 
@@ -83,16 +88,21 @@ struct ScoreGradient {
     Vec<T> of_mean = shift.frozen() | (live == 0) ? 0 : rows.get(MeanLogProb);
     Vec<T> of_total = rows.get(LogSumExp) - of_mean, even = live == 0 ? 0 : of_mean / live;
 
-    Vec<T> per_mass = (of_total - of_label) * share;
+    Vec<T> per_mass = (of_total - of_label) * share / masses.unit;
+    // The slope goes in once a row, unless that overflows.
+    Mask<T> early = (per_mass * slope * 0 == 0) & (even * slope * 0 == 0);
+    Vec<T> late = early ? 1 : slope, factor = per_mass * (early ? slope : 1), term = even * (early ? slope : 1);
     Vec<T> ceiling = labels.skipped ? splat(-infinity<T>) : infinity<T>;  // It replaces NaN too.
-    rows.each([&](At at) LAMBDA {
-      rows.prefetch(at);
-      Vec<T> x = rows.logits(at);
-      Vec<T> gradient = fused(exp_of<T>(shift(x)), per_mass, even) * slope;
-      rows.write(at, lesser(x, ceiling) == -infinity<T> ? 0 : gradient);
+    bool mend = any<T>(labels.skipped | (even != 0) | ~early);
+    apart(rows.masked() || masses.any_shifted || mend, [&]() LAMBDA {
+      rows.fill([&](At at) LAMBDA {
+        Vec<T> x = rows.logits(at), gradient = fused(masses(x), factor, term);
+        if (mend) gradient = lesser(x, ceiling) == -infinity<T> ? 0 : gradient * late;
+        return gradient;
+      });
     });
 
-    Vec<T> p = exp_of<T>(at_label) * share, not_p = at_label == 0 ? excess * share : 1 - p;
+    Vec<T> p = masses(labels.logit) / masses.unit * share, not_p = at_label == 0 ? excess * share : 1 - p;
     Vec<T> gradient = labels.logit == -infinity<T> ? 0 : (of_label * not_p + of_total * p + even) * slope;
     for (int lane = 0; lane < rows.count; lane++) {
       if (labels.label[lane] >= 0) rows.overwrite(lane, labels.label[lane], gradient[lane]);

@@ -18,6 +18,7 @@
 #define LAMBDA __attribute__((always_inline))
 #endif
 #define OUTLINE __attribute__((noinline))
+#define RARELY(condition) __builtin_expect(bool(condition), false)
 
 namespace {
 
@@ -28,6 +29,8 @@ constexpr int vector_bytes = 32;
 #else
 constexpr int vector_bytes = 16;
 #endif
+
+constexpr bool has_fused = vector_bytes > 16;
 
 template <class E, int N>
 struct VectorOf {
@@ -51,9 +54,18 @@ template <class T> constexpr Type type_of = same<T, float> ? Type::f32 : Type::f
 template <class T> constexpr T infinity = T(__builtin_inf());
 template <class T> constexpr T not_a_number = T(__builtin_nan(""));
 
+template <class T> constexpr unsigned all_lanes = (1u << lanes<T>) - 1;
+
 template <class T> INLINE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T greater(T a, T b) { return a > b ? a : b; }
 template <class T> INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
+
+// Compiles `body` twice, so that the usual copy loses its tests for the rare case.
+template <class Body>
+INLINE auto apart(bool rare, Body body) {
+  if (RARELY(rare)) return body();
+  return body();
+}
 
 template <class T>
 INLINE Vec<T> lane_numbers() {
@@ -84,6 +96,11 @@ INLINE unsigned bits_at_least(V a, V b) {
 }
 #endif
 
+template <class T>
+INLINE bool any(Mask<T> flags) {
+  return bits_at_least(flags ? splat(T(1)) : 0, splat(T(1)));
+}
+
 // Writes the lanes named by `bits` side by side, and may write a whole vector.
 template <class T>
 INLINE T* pack(T* to, Vec<T> values, unsigned bits) {
@@ -105,7 +122,6 @@ INLINE T* pack(T* to, Vec<T> values, unsigned bits) {
 // Combines lane i with lane i + half, for ever smaller halves. Every lane gets the result.
 template <class V, class Combine>
 INLINE V fold(V values, Combine combine) {
-  using Indices = decltype(values < values);
   constexpr int count = sizeof values / sizeof values[0];
 #pragma GCC unroll 4
   for (int half = count / 2; half; half /= 2) {
@@ -113,10 +129,8 @@ INLINE V fold(V values, Combine combine) {
 #if defined(__clang__)
     for (int lane = 0; lane < count; lane++) other[lane] = values[lane ^ half];
 #else
-    Indices partners;
-#pragma GCC unroll 16
-    for (int lane = 0; lane < count; lane++) partners[lane] = lane ^ half;
-    other = __builtin_shuffle(values, partners);
+    using Index = decltype(+(values < values)[0]);
+    other = __builtin_shuffle(values, lane_numbers<Index>() ^ half);
 #endif
     values = combine(values, other);
   }
@@ -134,6 +148,12 @@ INLINE V read_bytes(const char* from, int bytes) {
     __m512i wide = _mm512_maskz_loadu_epi8((uint64_t(1) << bytes) - 1, from);
     memcpy(&result, &wide, sizeof result);
 #else
+#if defined(__AVX2__)
+    if constexpr (sizeof result == vector_bytes) {
+      __m256i wanted = __m256i(lane_numbers<int32_t>() < bytes / 4);
+      return V(_mm256_maskload_ps(reinterpret_cast<const float*>(from), wanted));
+    }
+#endif
     V part = {};
     memcpy(&part, from, bytes);
     result = part;
@@ -200,8 +220,9 @@ INLINE Shorts to_half(Floats values) {
 
 INLINE Shorts to_brain_half(Floats values) {
   Words bits = Words(values);
-  Words rounded = values == values ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
-  return __builtin_convertvector(rounded, Shorts);
+  // Rounding could carry a NaN into another number. Cut short, a quiet one stays NaN.
+  bits += (0x7fff + (bits >> 16 & 1)) & Words(values == values);
+  return __builtin_convertvector(bits >> 16, Shorts);
 }
 
 // Reads `count` adjacent values stored as S.
@@ -217,6 +238,25 @@ INLINE void store(char* to, Vec<T> values, int count) {
   if constexpr (same<S, Half>) write_bytes(to, to_half(values), 2 * count);
   else if constexpr (same<S, BrainHalf>) write_bytes(to, to_brain_half(values), 2 * count);
   else write_bytes(to, values, sizeof(T) * count);
+}
+
+// Two whole vectors. Rounding to bfloat16 is cheaper with all of them in one register.
+template <class T, class S>
+INLINE void store_pair(char* to, Vec<T> first, Vec<T> second) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (same<S, BrainHalf>) {
+    __m256i order = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302));
+    __m256i a = _mm256_shuffle_epi8(__m256i(first), order), b = _mm256_shuffle_epi8(__m256i(second), order);
+    __m256i high = _mm256_unpacklo_epi64(a, b), low = _mm256_unpackhi_epi64(a, b);
+    // The average's top bit is the carry of rounding to even. Saturation keeps a NaN one.
+    __m256i tie = (high & _mm256_set1_epi16(1)) | _mm256_set1_epi16(0x7ffe);
+    __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(low, tie), 15);
+    __m256i rounded = _mm256_max_epi16(_mm256_adds_epu16(high, carry), high);
+    return write_bytes(to, _mm256_permute4x64_epi64(rounded, 0xd8), vector_bytes);
+  }
+#endif
+  store<T, S>(to, first, lanes<T>);
+  store<T, S>(to + lanes<T> * sizeof(S), second, lanes<T>);
 }
 
 template <class T>

@@ -1,0 +1,70 @@
+"""DTensors in uneven shards, on two gloo processes on loopback."""
+
+import pickle
+
+import calls
+import numpy as np
+import pytest
+import ranks
+import torch.multiprocessing
+from cases import each
+from ranks import SHAPE
+
+
+@pytest.fixture(scope="module")
+def by_rank(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(ranks.main, (folder,), nprocs=2)
+    return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(2)]
+
+
+@pytest.fixture(params=calls.LAYOUTS)
+def found(request, by_rank):
+    return by_rank[0][request.param]
+
+
+@each(calls.REDUCING)
+def test_values_gradients_and_placements(found, name):
+    calls.check_value(name, SHAPE, found[name]["value"])
+    calls.check_gradients(name, SHAPE, found[name]["gradients"])
+    assert found[name]["keeps_placements"]
+
+
+@each(calls.REDUCING)
+def test_only_a_few_numbers_a_row_travel(found, name):
+    for operator, size in found[name]["forward"] + found[name]["backward"]:
+        # Class weights, and their gradient, are the one thing with a value for each class.
+        of_class_weights = "options" in name and size <= SHAPE[1] + 1
+        assert (operator == "all_reduce" and size <= 2 * SHAPE[0]) or of_class_weights
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "counts"),
+    [
+        ("batch", "softmax", (0, 0)),
+        ("batch", "label_loss", (2, 0)),
+        ("classes", "softmax", (5, 2)),
+        ("classes", "label_loss", (6, 2)),
+    ],
+)
+def test_the_number_of_collectives(by_rank, layout, name, counts):
+    found = by_rank[0][layout][name]
+    assert (len(found["forward"]), len(found["backward"])) == counts
+
+
+@each(calls.GATHERING)
+def test_cuts_and_draws_equal_the_whole_arrays(found, name):
+    calls.check_unsplit(name, SHAPE, found[name])
+
+
+@pytest.mark.parametrize("layout", calls.LAYOUTS)
+def test_ranks_with_different_generators_agree_on_a_fresh_draw(by_rank, layout):
+    assert np.array_equal(*(found[layout]["fresh"] for found in by_rank))
+
+
+def test_a_bad_label_spoils_its_row_and_stops_no_rank(found):
+    assert np.array_equal(np.isnan(found["bad_label"]), np.arange(SHAPE[0]) % 2 == 0)
+
+
+def test_no_kernel_sees_a_dtensor(found):
+    assert found["path"] == "definitions"

@@ -1,0 +1,93 @@
+"""JAX arrays on a mesh of four CPU devices. JAX must not have started before this is imported."""
+
+import contextlib
+import re
+
+import calls
+import jax
+import numpy as np
+import oracle
+import pytest
+from cases import each
+from jax.sharding import AxisType
+
+import logitkit as lk
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+SHAPE = (8, 12)
+SPECS = {"batch": ("rows", None), "classes": (None, "classes"), "both": ("rows", "classes")}
+MESHES = [(kind, layout) for kind in ("Auto", "Explicit") for layout in calls.LAYOUTS]
+
+
+@pytest.fixture(params=MESHES, ids="-".join)
+def arrays(request):
+    """The inputs, each split like the logits along the axes that it shares with them."""
+    kind, layout = request.param
+    mesh = jax.make_mesh((2, 2), ("rows", "classes"), (getattr(AxisType, kind),) * 2)
+    along = dict(zip(SHAPE, SPECS[layout], strict=True))
+
+    def place(array):
+        return jax.device_put(array, jax.NamedSharding(mesh, jax.P(*map(along.get, array.shape))))
+
+    with jax.set_mesh(mesh) if kind == "Explicit" else contextlib.nullcontext():
+        yield jax.tree.map(place, calls.inputs(*SHAPE))
+
+
+def assert_split_like_the_logits(result, arrays):
+    like = {2: arrays["x"], 1: arrays["labels"]}.get(result.ndim)
+    assert like is None or result.sharding.is_equivalent_to(like.sharding, result.ndim)
+
+
+@each(calls.REDUCING)
+def test_forward_and_backward_need_only_all_reduces(arrays, name):
+    call = calls.REDUCING[name]
+
+    def value_and_gradients(arrays):
+        def function(*values):
+            return call.function(lk, arrays | dict(zip(call.wrt, values, strict=True)))
+
+        value, pull = jax.vjp(function, *(arrays[key] for key in call.wrt))
+        return value, pull(jax.numpy.zeros_like(value) + calls.upstream(value.shape))
+
+    compiled = jax.jit(value_and_gradients).lower(arrays).compile()
+    assert not re.findall("all-gather|all-to-all|collective-permute", compiled.as_text())
+    value, gradients = compiled(arrays)
+    assert_split_like_the_logits(value, arrays)
+    assert_split_like_the_logits(gradients[0], arrays)
+    calls.check_value(name, SHAPE, np.asarray(value))
+    calls.check_gradients(name, SHAPE, list(map(np.asarray, gradients)))
+
+
+def test_the_search_would_find_a_gather(arrays):
+    whole = jax.NamedSharding(arrays["x"].sharding.mesh, jax.P())
+    gather = jax.jit(lambda x: x, out_shardings=whole)
+    assert "all-gather" in gather.lower(arrays["x"]).compile().as_text()
+
+
+@each(["softmax", "label_loss_options"])
+def test_an_eager_call(arrays, name):
+    value = calls.REDUCING[name].function(lk, arrays)
+    assert_split_like_the_logits(value, arrays)
+    calls.check_value(name, SHAPE, np.asarray(value))
+
+
+@each(calls.GATHERING)
+def test_cuts_and_draws_equal_the_whole_arrays(arrays, name):
+    calls.check_unsplit(name, SHAPE, np.asarray(calls.GATHERING[name](arrays)))
+
+
+def test_a_bad_label_is_named(arrays):
+    with pytest.raises(ValueError, match="targets is 12 in row 0"):
+        lk.cross_entropy(arrays["x"], arrays["labels"] + 1)
+
+
+def test_the_linear_loss_with_a_split_batch_or_layer(arrays):
+    """With the identity for a layer, the hidden states are the logits."""
+    sharding, (rows, classes) = arrays["x"].sharding, arrays["x"].sharding.spec
+    hidden = jax.device_put(arrays["x"], sharding.update(spec=jax.P(rows, None)))
+    weight = jax.device_put(np.eye(12, dtype="float32"), sharding.update(spec=jax.P(classes, None)))
+    x = np.asarray(hidden).clip(-50)
+    expected = oracle.cross_entropy(x, np.asarray(arrays["targets"]))
+    loss = lk.linear_cross_entropy(hidden.clip(-50), weight, arrays["targets"], chunk_size=3)
+    np.testing.assert_allclose(loss, float(expected), rtol=1e-6)
