@@ -32,7 +32,9 @@ def check_derivatives(backend, function, *args, tolerance=1e-5):
     """`function(m, *args)` under an uneven upstream gradient, with m as logitkit and the oracle."""
     ours, exact = functools.partial(function, lk), functools.partial(function, oracle)
     upstream = np.asarray(normal(*np.shape(exact(*args)), scale=1, seed=1))
-    directions = [np.asarray(normal(*a.shape, scale=1, seed=2), a.dtype) for a in args]
+    directions = [
+        np.asarray(normal(*a.shape, scale=1, seed=seed), a.dtype) for seed, a in enumerate(args, 2)
+    ]
     for order, options in [("grad", {}), ("hvp", {"directions": directions})]:
         actual = getattr(backend, order)(ours, *args, upstream=upstream, **options)
         expected = getattr(oracle, order)(exact, *args, upstream=upstream, **options)

@@ -20,7 +20,10 @@ def name_row(index: tuple[int, ...], axis: int) -> str:
 
 
 def reject(rows: Rows, bad: Array, name: str, values: Array, right: str) -> Array | None:
-    """Raise for the first bad row. Where that would take a sync, return `bad` for `poison`."""
+    """Raise for the first bad row. Where that would take a sync, return `bad` for `poison`.
+
+    `right` may name the `{last}` class. Formatted any earlier, a symbolic size would be fixed.
+    """
     backend = rows.backend
     if not backend.readable(bad):
         return backend.defer(bad)
@@ -28,7 +31,8 @@ def reject(rows: Rows, bad: Array, name: str, values: Array, right: str) -> Arra
     if index is None:
         return None
     value = backend.stop_gradient(backend.xp.broadcast_to(values, bad.shape))[index]
-    shown = f"{float(value):g}" if backend.kind(value.dtype) == "float" else int(value)
+    shown = f"{float(value):g}" if backend.kind(value.dtype) == "float" else backend.integer(value)
+    right = right.format(last=rows.x.shape[rows.axis] - 1)
     raise ValueError(f"{name} is {shown} in {name_row(index, rows.axis)}, but must be {right}")
 
 

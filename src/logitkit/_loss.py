@@ -124,11 +124,11 @@ def checked_labels(rows: Rows, name: str, given: Array, counts: Array) -> Array:
     if tuple(labels.shape) != shape:
         labels = xp.broadcast_to(labels, shape)
     outside = (labels < 0) | (labels >= classes)
-    right = f"a class index from 0 to {classes - 1}"
+    right = "a class index from 0 to {last}"
     if counts is None:
         bad = reject(rows, outside, name, given, right)
     else:
-        bad = reject(rows, outside & counts, name, given, f"{right}, or ignore_index")
+        bad = reject(rows, outside & counts, name, given, right + ", or ignore_index")
     labels = labels if bad is None else xp.where(bad, SPOIL, labels)
     return labels if counts is None else xp.where(counts, labels, SKIP)
 

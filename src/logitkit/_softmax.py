@@ -5,6 +5,8 @@ from typing import Any
 
 from ._alignment import align, batch_shape, many_axes, merge_axes, row_shape
 from ._arguments import accept
+from ._backends import backend_of
+from ._backends.base import settings
 from ._types import Array, ArrayT, Axes, DType, PerRow, Rows
 
 
@@ -34,10 +36,7 @@ def softmax(
         >>> lk.softmax([2.0, 1.0, 0.1], temperature=0.5)
         array([0.86377712, 0.11689952, 0.01932336])
     """
-    rows = accept("x", x, axis, temperature, where)
-    if dtype is not None:
-        dtype = rows.backend.float_dtype(dtype)
-    return rows.backend.run(_normalise, rows, False, dtype)
+    return _normalised(x, axis, temperature, where, dtype, False)
 
 
 def log_softmax(
@@ -56,10 +55,7 @@ def log_softmax(
         >>> lk.log_softmax([0.0, -50.0])
         array([-1.92874985e-22, -5.00000000e+01])
     """
-    rows = accept("x", x, axis, temperature, where)
-    if dtype is not None:
-        dtype = rows.backend.float_dtype(dtype)
-    return rows.backend.run(_normalise, rows, True, dtype)
+    return _normalised(x, axis, temperature, where, dtype, True)
 
 
 def logsumexp(
@@ -82,6 +78,23 @@ def logsumexp(
     """
     rows = accept("x", x, axis, 1.0, where)
     return rows.backend.run(_logsumexp, rows, bool(keepdims))
+
+
+def _normalised(
+    x: Any, axis: Axes, temperature: PerRow, where: Array, dtype: DType, log: bool
+) -> Array:
+    # With no option there is nothing to check or align, which is most of a small call's time.
+    bare = where is None and dtype is None and type(temperature) is float and temperature == 1.0
+    if bare and type(axis) is int and not getattr(settings, "portable", False):
+        backend = backend_of(x)
+        if backend is not None and -(rank := x.ndim) <= axis < rank:
+            result = backend.normalise_bare(x, axis % rank, log)
+            if result is not None:
+                return result
+    rows = accept("x", x, axis, temperature, where)
+    if dtype is not None:
+        dtype = rows.backend.float_dtype(dtype)
+    return rows.backend.run(_normalise, rows, log, dtype)
 
 
 def _normalise(rows: Rows, log: bool, dtype: DType) -> Array:

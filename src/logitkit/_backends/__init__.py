@@ -8,12 +8,15 @@ import numpy as np
 from .base import Backend
 from .numpy import NUMPY
 
+_NUMPY_TYPES = (np.ndarray, np.generic)
+_BUILT_IN_TYPES = frozenset((list, tuple, int, float))
+
 
 def backend_of(value: Any) -> Backend | None:
     """The backend of an array, or None for anything else."""
-    if isinstance(value, (np.ndarray, np.generic)):
+    if isinstance(value, _NUMPY_TYPES):
         return NUMPY
-    if isinstance(value, (list, tuple, int, float)):
+    if type(value) in _BUILT_IN_TYPES:
         return None
     # `import a.b as c` is the quickest form for a loaded module, and torch.compile can trace it.
     if _is_instance(value, "torch", "Tensor"):

@@ -55,6 +55,10 @@ class Backend:
         """Choose by type, dtype, layout and device, never by values."""
         return DEFINITIONS
 
+    def normalise_bare(self, x: Array, axis: int, log: bool) -> Array | None:
+        """Hand unchecked logits straight to the kernel that `kernels` would choose, if any."""
+        return None
+
     def may_be_split(self, array: Array) -> bool:
         """Whether the array may lie in blocks, which a reshape would move."""
         return False
@@ -74,6 +78,9 @@ class Backend:
         from array_api_compat import is_lazy_array
 
         return not is_lazy_array(array) and array.__dlpack_device__()[0] == 1
+
+    def integer(self, value: Array) -> int:
+        return int(value)
 
     def may_hold(self, flags: Array) -> bool:
         """False only if no flag is set, so that a pass for a rare case can be left out."""
@@ -208,6 +215,10 @@ class Backend:
 
     def max(self, values: Array, axis: int) -> Array:
         return self.xp.max(values, axis=axis, keepdims=True)
+
+    def peak(self, live: Array, rows: Rows) -> Array:
+        """The maximum of `live`, which is the logits of `rows`, masked and widened."""
+        return rows.backend.max(live, rows.axis)
 
     def any(self, flags: Array, axis: int) -> Array:
         return self.xp.any(flags, axis=axis, keepdims=True)

@@ -114,6 +114,12 @@ class JaxBackend(NumPyDtypes):
         identity.defjvp(lambda primals, tangents: jax.jvp(same_values, primals, tangents))
         return identity(result, *inputs)
 
+    def peak(self, live: Array, rows: Rows) -> Array:
+        if rows.where is not None:
+            return super().peak(live, rows)
+        # XLA would write out the widened logits only to reduce them.
+        return super().peak(self.stop_gradient(rows.x), rows).astype(live.dtype)
+
     def sum(self, values: Array, axis: int) -> Array:
         return xla.accurate_sum(values, axis)
 
@@ -125,8 +131,9 @@ class JaxBackend(NumPyDtypes):
         return super().pick(values, indices, axis)
 
     def lookup(self, table: Array, indices: Array) -> Array:
-        sharding = jax.typeof(indices).sharding
-        return table.at[indices].get(out_sharding=sharding if any(sharding.spec) else None)
+        split = jax.typeof(indices).sharding, jax.typeof(table).sharding
+        mesh = next((sharding.mesh for sharding in split if any(sharding.spec)), None)
+        return table.at[indices].get(out_sharding=mesh and jax.NamedSharding(mesh, split[0].spec))
 
     def largest(self, values: Array, count: int | None) -> Array:
         return super().largest(values, None) if count is None else jax.lax.top_k(values, count)[0]

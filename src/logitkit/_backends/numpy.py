@@ -42,6 +42,11 @@ def to_plain(name: str, value: Any) -> tuple[Array, Array]:
     return array, mask
 
 
+def _fits_kernels(x: Array, axis: int) -> bool:
+    half_to_double = x.dtype.char in "eEfd"  # E is ml_dtypes' bfloat16.
+    return half_to_double and x.size > 0 and x.shape[axis] <= cpu.LONGEST_ROW and bool(cpu.native)
+
+
 class NumPyDtypes(Backend):
     """For libraries whose dtypes are NumPy's, ml_dtypes' small floats included."""
 
@@ -70,7 +75,7 @@ class NumPyDtypes(Backend):
 class NumPyBackend(NumPyDtypes):
     def __init__(self) -> None:
         self.library = "numpy"
-        self._cpu = DEFINITIONS if cpu.native is None else cpu.OnCpu(cpu.native, np)
+        self._cpu = cpu.OnCpu(cpu.native, np)
 
     @functools.cached_property
     def xp(self) -> Any:  # type: ignore[override]
@@ -84,10 +89,14 @@ class NumPyBackend(NumPyDtypes):
         return definition(*arguments)
 
     def kernels(self, rows: Rows) -> Primitives:
-        x = rows.x
-        half_to_double = x.dtype.char in "eEfd"  # E is ml_dtypes' bfloat16.
-        fits = x.size and x.shape[rows.axis] <= cpu.LONGEST_ROW
-        return self._cpu if half_to_double and fits else DEFINITIONS
+        return self._cpu if _fits_kernels(rows.x, rows.axis) else DEFINITIONS
+
+    def normalise_bare(self, x: Array, axis: int, log: bool) -> Array | None:
+        if type(x) is not np.ndarray or not x.dtype.isnative or not _fits_kernels(x, axis):
+            return None
+        out = np.empty_like(x)
+        cpu.native.normalise(x, axis, None, None, log, None, out)
+        return out
 
     def readable(self, array: Array) -> bool:
         return True

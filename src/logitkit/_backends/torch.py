@@ -25,8 +25,10 @@ T = TypeVar("T")
 
 def _recording() -> bool:
     """Whether the operations are being saved as a program, which must not need logitkit to run."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+    return torch.compiler.is_exporting() if torch.compiler.is_compiling() else _intercepted()
+
+
+def _intercepted() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
@@ -46,6 +48,16 @@ class TorchBackend(Backend):
             return DEFINITIONS
         return torch_glue.choose(rows)
 
+    def normalise_bare(self, x: Array, axis: int, log: bool) -> Array | None:
+        if x.requires_grad or torch.compiler.is_compiling() or _transforming() or _intercepted():
+            return None
+        kernels = torch_glue.eager_kernels(x, axis) if torch_glue.is_plain(x) else None
+        if kernels is None:
+            return None
+        out = kernels.empty_like(x, x.dtype)
+        kernels.launcher.normalise(x, axis, None, None, log, None, out)
+        return out
+
     def readable(self, array: Array) -> bool:
         return (
             not torch.compiler.is_compiling()
@@ -54,6 +66,9 @@ class TorchBackend(Backend):
             and not torch._C._are_functorch_transforms_active()
             and not _recording()
         )
+
+    def integer(self, value: Array) -> int:
+        return value.item()  # int() refuses a large uint64.
 
     def traces_host_arrays(self) -> bool:
         return torch.compiler.is_dynamo_compiling()

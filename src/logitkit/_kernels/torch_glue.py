@@ -15,8 +15,9 @@ from .._primitives.score import SKIP
 from .._types import Array, DType, Limits, Rows, Scores
 from . import cpu
 from .launched import Launched, resized
-from .triton import OnTriton, torch_memory
+from .triton import OnTriton, interpreted, torch_memory
 
+_INTERPRETED = interpreted()
 _PLAIN = (Tensor, torch.nn.Parameter)
 # In the order that the C++ extension expects.
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -41,11 +42,9 @@ def all_plain(*values: Any) -> bool:
 
 def choose(rows: Rows) -> Primitives:
     _, x, axis, temperature, where = rows
-    if not is_plain(x) or x.dtype not in _FLOATS or not x.numel():
-        return DEFINITIONS
     if (temperature is not None or where is not None) and not all_plain(temperature, where):
         return DEFINITIONS
-    kernels = eager_kernels(x, axis)
+    kernels = eager_kernels(x, axis) if is_plain(x) else None
     if kernels is None:
         return DEFINITIONS
     if torch.compiler.is_compiling():
@@ -56,11 +55,11 @@ def choose(rows: Rows) -> Primitives:
 
 
 def eager_kernels(x: Tensor, axis: int) -> "TorchKernels | None":
-    if torch_memory.serves(x):
-        return TRITON
-    if x.is_cpu and x.shape[axis] <= cpu.LONGEST_ROW:
-        return CPU
-    return None
+    if x.dtype not in _FLOATS or not x.numel():
+        return None
+    if x.is_cpu and not _INTERPRETED:
+        return CPU if x.shape[axis] <= cpu.LONGEST_ROW else None
+    return TRITON if torch_memory.serves(x) else None
 
 
 def new_stats(x: Tensor, axis: int) -> Tensor:

@@ -26,21 +26,21 @@ def may_be_sharded() -> bool:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def accurate_sum(values: Array, axis: int) -> Array:
     """XLA's own sum adds long runs in order, and can be 20 units in the last place off."""
-    if may_be_sharded():
-        # Plain sums need only an all-reduce. The coarse parts add exactly, and the rest is small.
-        coarse = jnp.where(jnp.abs(values) < 2**15, jnp.round(values * 256) / 256, 0)
-        return coarse.sum(axis, keepdims=True) + (values - coarse).sum(axis, keepdims=True)
+    length = values.shape[axis]
+    if may_be_sharded() or not isinstance(length, int) or length < 256:
+        return _split_sum(values, axis)
+    # One pass adds eighths in pairs, and leaves an eighth of the work. Sharded, slices would move.
+    size = length // 8
+    *parts, rest = lax.split(values, (*[size] * 8, length % 8), axis)
+    while len(parts) > 1:
+        parts = [a + b for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return _split_sum(parts[0], axis) + rest.sum(axis, keepdims=True)
 
-    def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = a[0] + b[0]
-        b_part = total - a[0]
-        return total, (a[1] + b[1]) + ((a[0] - (total - b_part)) + (b[0] - b_part))
 
-    zero = jnp.zeros((), values.dtype)
-    # A scan can drop the rule below, and `reduce` fails to differentiate a constant operand.
-    zeros = jnp.where(False, values, zero)
-    total, lost = lax.reduce((values, zeros), (zero, zero), add, (axis,))
-    return jnp.expand_dims(jnp.where(jnp.isfinite(total), total + lost, total), axis)
+def _split_sum(values: Array, axis: int) -> Array:
+    """The coarse parts add exactly, and what is left of each term is small."""
+    coarse = jnp.where(jnp.abs(values) < 2**15, jnp.round(values * 256) / 256, 0)
+    return coarse.sum(axis, keepdims=True) + (values - coarse).sum(axis, keepdims=True)
 
 
 @accurate_sum.defjvp

@@ -46,7 +46,7 @@ def shift(
     x = live_logits(rows)
     if x.shape[axis] == 0:
         return x, xp.sum(x, axis=axis, keepdims=True) - inf
-    peak = backend.max(backend.stop_gradient(x), axis)
+    peak = backend.peak(backend.stop_gradient(x), rows)
     if skipped is not None:
         peak = xp.where(skipped, -inf, peak)
     if spoiled is not None:
