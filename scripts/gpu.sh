@@ -6,7 +6,7 @@ out=$(realpath -m "${1:?usage: bash scripts/gpu.sh FOLDER [tests] [huge] [benchm
 shift
 cd "$(dirname "$0")/.." && mkdir -p "$out" || exit
 export PYTHONPATH="src${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
-export XLA_PYTHON_CLIENT_PREALLOCATE=false
+export XLA_PYTHON_CLIENT_PREALLOCATE=false PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 python=${PYTHON:-python3}
 cores=$(nproc)
 gpus=(--backend=cupy --backend=torch-cuda --backend=jax-cuda)
@@ -21,7 +21,7 @@ step() {
 
 # suite NAME SIXTEENTHS_OF_THE_CORES PYTEST_ARGUMENTS...
 suite() {
-    OMP_NUM_THREADS=1 step "$1" -m pytest -q --tb=short --durations=10 -p no:cacheprovider \
+    OMP_NUM_THREADS=1 step "$1" -m pytest -q --tb=short --durations=10 -p xdist -p no:cacheprovider \
         -n $(((cores * $2 + 15) / 16)) --dist=worksteal "${@:3}"
 }
 

@@ -1,6 +1,8 @@
 """Runs each test that takes `backend` on every `--backend`, on both code paths."""
 
+import collections
 import os
+import random
 
 import hypothesis
 import pytest
@@ -31,7 +33,13 @@ def pytest_addoption(parser):
         choices=list(harness.LOADERS),
         help="array library to test; repeat it for several (default: numpy)",
     )
-    parser.addoption("--full", action="store_true", help="compare draws at full size")
+    parser.addoption(
+        "--share",
+        metavar="N[:TURN]",
+        default="1",
+        help="run every Nth case of each test, and at least one; TURN picks which",
+    )
+    parser.addoption("--full", action="store_true", help="every case, and draws at full size")
 
 
 def pytest_configure(config):
@@ -75,8 +83,22 @@ def pytest_collection_modifyitems(config, items):
         own = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         return any(needs <= b.features for b in ([own] if own else config.stash[BACKENDS]))
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    kept = share_of(filter(applies, items), config)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def share_of(items, config):
+    """Successive turns go through each test's cases, in an order that mixes their parameters."""
+    share, _, turn = config.getoption("--share").partition(":")
+    tests, kept = collections.defaultdict(list), set()
+    for item in items:
+        tests[item.path, getattr(item, "originalname", item.name)].append(item)
+    for cases in tests.values():
+        random.Random(0).shuffle(cases)
+        step = 1 if config.getoption("--full") else min(int(share), len(cases))
+        kept.update(cases[int(turn or 0) % step :: step])
+    return kept
 
 
 @pytest.fixture

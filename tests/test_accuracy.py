@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import oracle
 import pytest
-from harness import assert_close, dtypes, f32, normal
+from harness import assert_close, dtypes, normal
 
 import logitkit as lk
 
@@ -112,14 +112,15 @@ def test_bound_on_other_layouts(backend, axis, length):
 
 
 @pytest.mark.large
+@dtypes("float32", "float64")
 @pytest.mark.parametrize("axis", [-1, 0])
-def test_a_million_equal_terms_do_not_drift(backend, axis):
-    length, value = 2**20 + 3, f32(-0.1)
-    x = np.full((2, length), value)
+@pytest.mark.parametrize(("length", "value"), [(2**20 + 3, -0.125), (70_001, -17)])
+def test_equal_terms_do_not_drift(backend, length, value, axis, dtype):
+    x = np.full((2, length), value, dtype)
     x[:, 7] = 0
-    expected = float(1 / (1 + (length - 1) * oracle.mp.exp(float(value))))
+    expected = float(1 / (1 + (length - 1) * oracle.mp.exp(value)))
     result = backend.run(lk.softmax, np.moveaxis(x, -1, axis).copy(), axis)
-    assert_close(result.take(7, axis), [expected] * 2, rtol=8 * np.finfo("float32").eps)
+    assert_close(result.take(7, axis), [expected] * 2, rtol=8 * np.finfo(dtype).eps)
 
 
 @dtypes("float16", "bfloat16")

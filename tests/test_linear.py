@@ -1,11 +1,11 @@
 """linear_cross_entropy equals the loss of the full logits, and never holds them."""
 
 import numpy as np
+import oracle
 import pytest
+from harness import assert_close, dtypes, f32, normal, peak_bytes
 
 import logitkit as lk
-import oracle
-from harness import assert_close, f32, normal, peak_bytes
 
 HIDDEN, WEIGHT = normal(2, 4, 3, scale=1), normal(5, 3, scale=1, seed=1)
 BIAS = normal(5, scale=1, seed=2)
@@ -78,8 +78,10 @@ def test_nan_in_an_ignored_token_reaches_nothing(backend):
         assert_close(ours, expected, atol=1e-6 * np.abs(expected).max())
 
 
-@pytest.mark.needs("grad", "large", "bfloat16")
-def test_half_precision_gradients_add_up_in_float32(backend, dtype="bfloat16"):
+@pytest.mark.large
+@pytest.mark.needs("grad")
+@dtypes("bfloat16")
+def test_half_precision_gradients_add_up_in_float32(backend, dtype):
     # In bfloat16, a sum of equal parts stalls at 256 of them.
     def loss(weight, bias):
         hidden = backend.asarray(np.ones((300, 1)), dtype)

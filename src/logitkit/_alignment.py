@@ -1,11 +1,10 @@
 """Lining arguments up with the rows of the logits."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
-from ._arguments import LARGEST, describe_range, fits, is_integer
+from ._arguments import LARGEST, describe_range, fits
 from ._backends.split import Across
 from ._faults import poison, reject
 from ._types import Array, Axes, PerRow, Rows
@@ -24,9 +23,7 @@ def align(rows: Rows) -> Rows:
 
 def one_axis(axis: Any, shape: tuple[int, ...]) -> int:
     if type(axis) is not int:
-        if not is_integer(axis):
-            raise TypeError(f"axis is {axis!r}, but must be an integer")
-        axis = operator.index(axis)
+        raise TypeError(f"axis is {axis!r}, but must be an integer")
     rank = len(shape)
     if not -rank <= axis < rank:
         right = f"from {-rank} to {rank - 1}" if rank else "an axis, and a scalar has none"

@@ -34,7 +34,7 @@ def sample(
         logits: Raw scores, not probabilities.
         axis: The axis of the classes.
         temperature: Lower is sharper, and 0 takes the first maximum.
-        top_k: Keep this many of the largest logits, the lower index first among equals. 0 keeps all.
+        top_k: Keep this many of the largest, the lower index first among equals. 0 keeps all.
         top_p: Keep the fewest of the largest whose probability reaches this. 1 keeps all.
         min_p: Keep those with at least this share of the top probability. 0 keeps all.
         where: Booleans that broadcast to `logits`. False removes a class.

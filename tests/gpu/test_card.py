@@ -38,7 +38,8 @@ def test_the_setting_and_the_dtype_choose_the_path(backend, library, monkeypatch
 def test_cupy_in_a_process_of_its_own(backend, missing, path):
     """Whether Triton starts without PyTorch depends on its version, but the answer must not."""
     script = (
-        f"import sys; sys.modules[{missing!r}] = None\n" * bool(missing)
+        f"import sys; sys.modules[{missing!r}] = None\n"
+        * bool(missing)
         + "import cupy, logitkit as lk\n"
         "x = cupy.zeros(4, 'float32'); print(lk.softmax(x), lk.code_path(x))"
     )
@@ -152,7 +153,9 @@ def test_the_bound_holds_on_millions_of_entries(backend, length, axis, temperatu
         (lk.softmax, np.exp(logs), distance),
         (lk.log_softmax, logs, np.maximum(distance, ranked[:, 1:2])),
     ]:
-        result = backend.run(function, np.moveaxis(x, -1, axis).copy(), axis, temperature=temperature)
+        result = backend.run(
+            function, np.moveaxis(x, -1, axis).copy(), axis, temperature=temperature
+        )
         bound = (8 + 2 * depth) * limits.eps * np.abs(expected) + limits.smallest_normal
         worst = np.max(np.abs(np.moveaxis(result, axis, -1) - expected) / bound)
         print(f"{function.__name__}: {worst:.2f} of the bound")
@@ -165,4 +168,4 @@ def test_a_broadcast_mask_on_four_axes(backend, axis):
     keep[0], keep[:, :, 0], keep[..., 0] = True, True, True
     masses = np.where(keep, np.exp(x.astype(float)), 0)
     result = backend.run(lk.softmax, x, axis, where=keep)
-    assert_close(result, masses / masses.sum(axis, keepdims=True), rtol=1e-5)
+    assert_close(result, masses / masses.sum(axis, keepdims=True).clip(1e-300), rtol=1e-5)

@@ -33,7 +33,9 @@ def test_the_last_rows_are_right(backend, x):
     loss = lk.cross_entropy(x, np.tile(LABELS, REPEATS))
     assert_close(backend.to_numpy(loss), oracle.cross_entropy(ROWS, LABELS))
     seeds = np.tile(LABELS, REPEATS)
-    assert np.array_equal(last(lk.sample(x, seed=seeds, step=1)), lk.sample(ROWS, seed=LABELS, step=1))
+    assert np.array_equal(
+        last(lk.sample(x, seed=seeds, step=1)), lk.sample(ROWS, seed=LABELS, step=1)
+    )
 
 
 @pytest.mark.needs("torch")

@@ -67,7 +67,7 @@ def test_a_loss_over_more_rows_than_a_tile(backend, reduction):
 
 
 @pytest.mark.needs("grad")
-def test_gradients(backend):
+def test_derivatives(backend):
     test_gradients.test_longer_rows(backend, LENGTH)
 
 

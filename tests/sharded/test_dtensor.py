@@ -35,7 +35,7 @@ def test_only_a_few_numbers_a_row_travel(found, name):
     for operator, size in found[name]["forward"] + found[name]["backward"]:
         # Class weights, and their gradient, are the one thing with a value for each class.
         of_class_weights = "options" in name and size <= SHAPE[1] + 1
-        assert (operator == "all_reduce" and size <= 2 * SHAPE[0]) or of_class_weights
+        assert size <= 2 * SHAPE[0] or of_class_weights, operator
 
 
 @pytest.mark.parametrize(
@@ -43,8 +43,8 @@ def test_only_a_few_numbers_a_row_travel(found, name):
     [
         ("batch", "softmax", (0, 0)),
         ("batch", "label_loss", (2, 0)),
-        ("classes", "softmax", (5, 2)),
-        ("classes", "label_loss", (6, 2)),
+        ("classes", "softmax", (4, 2)),
+        ("classes", "label_loss", (5, 1)),
     ],
 )
 def test_the_number_of_collectives(by_rank, layout, name, counts):

@@ -110,9 +110,9 @@ class Backend:
 
     def adopt(self, array: Array, like: Array) -> Array:
         """Copy a NumPy array to the library and device of `like`."""
-        if array.dtype.itemsize < 4 and array.dtype.kind in "fV":
-            array = array.astype(np.float32)
-        elif array.dtype == np.float64 and self.widest_float(like) != self.xp.float64:
+        if (array.dtype.itemsize < 4 and array.dtype.kind in "fV") or (
+            array.dtype == np.float64 and self.widest_float(like) != self.xp.float64
+        ):
             array = array.astype(np.float32)
         return self.xp.asarray(array, device=self.device(like))
 

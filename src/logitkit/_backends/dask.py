@@ -28,7 +28,9 @@ class _WholeRows(Primitives):
     def score(self, rows: Rows, labels: Array, logsumexp: bool, mean: bool) -> Scores:
         asked, dtype = (labels is not None, logsumexp, mean), DASK.compute_dtype(rows.x.dtype)
         joined = DASK.map_rows(_score_block, rows, [labels, logsumexp, mean], sum(asked), dtype)
-        parts = (da.expand_dims(part, axis=rows.axis) for part in da.unstack(joined, axis=rows.axis))
+        parts = (
+            da.expand_dims(part, axis=rows.axis) for part in da.unstack(joined, axis=rows.axis)
+        )
         return Scores(*(next(parts) if wanted else None for wanted in asked))
 
 

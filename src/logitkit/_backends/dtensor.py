@@ -80,7 +80,7 @@ class DTensorBackend(SplitBackend, TorchBackend):
 
     def sum(self, values: Array, axis: int) -> Array:
         values = _place(values, _layout(values))
-        local = values.to_local().sum(axis, keepdim=True, dtype=self.widest_float(values))
+        local = TORCH.sum(values.to_local(), axis).to(self.widest_float(values))
         return _all_reduce(local, values, axis, "sum").to(values.dtype)
 
     def lookup(self, table: Array, indices: Array) -> Array:

@@ -150,6 +150,10 @@ class JaxBackend(NumPyDtypes):
         return joined.reshape(*joined.shape[:-2], -1)[..., :length]
 
     def map_projected(self, projection: "Projection") -> tuple[Array, ...]:
+        spec = tuple(jax.typeof(projection.hidden).sharding.spec)[:1]
+        return _left_to_compiler(self._scan_projected, spec, projection)
+
+    def _scan_projected(self, projection: "Projection") -> tuple[Array, ...]:
         tokens, size = projection.hidden.shape[0], projection.chunk_size
         if tokens <= size:
             return projection.terms(self)
@@ -157,6 +161,8 @@ class JaxBackend(NumPyDtypes):
         dtype = projection.weight.dtype
         layer = (projection.weight, projection.bias)
         layer = jax.tree.map(lambda array: array.astype(self.compute_dtype(dtype)), layer)
+        # A chunk of neighbouring tokens could lie on one device, and leave the others idle.
+        order = "F" if xla.may_be_sharded() else "C"
 
         @functools.partial(jax.checkpoint, prevent_cse=False)  # type: ignore[attr-defined]
         def terms_of(per_token: dict[str, Array]) -> tuple[Array, ...]:
@@ -164,14 +170,17 @@ class JaxBackend(NumPyDtypes):
             return projection._replace(weight=weight, bias=bias, **per_token).terms(self)  # type: ignore[arg-type]
 
         def in_chunks(array: Array) -> Array:
-            return jnp.pad(array, ((0, -tokens % size), (0, 0))).reshape(-1, size, array.shape[1])
+            padded = jnp.pad(array, ((0, -tokens % size), (0, 0)))
+            return padded.reshape(-1, size, array.shape[1], order=order)
 
         chunks = jax.lax.map(terms_of, jax.tree.map(in_chunks, projection.per_token()))
-        return jax.tree.map(lambda terms: terms.reshape(-1, 1)[:tokens], chunks)
+        return jax.tree.map(lambda terms: terms.reshape(-1, 1, order=order)[:tokens], chunks)
 
     def threefry(self, *words: Array) -> tuple[Array, Array]:
         # The same cipher as JAX's own generator, which compiles far faster than the unrolled one.
-        unsigned = jnp.broadcast_arrays(*(word.astype(jnp.uint32) for word in words))
+        # Adding this broadcasts the words, along vmap's axes too, which the primitive needs.
+        zeros = functools.reduce(jnp.bitwise_and, words, np.int32(0))
+        unsigned = [(word + zeros).astype(jnp.uint32) for word in words]
         a, b = jax.extend.random.threefry2x32_p.bind(*unsigned)
         return a.astype(jnp.int32), b.astype(jnp.int32)
 
@@ -226,21 +235,20 @@ def _in_range(leaf: Any) -> Any:
     return leaf
 
 
-def _left_to_compiler(
-    primitive: Callable[..., Array], spec: tuple[Any, ...], *arguments: Any
-) -> Array:
-    """Run a primitive that sorts or slices rows, which an Explicit mesh would refuse to split."""
-    mesh = jax.typeof(arguments[0].x).sharding.mesh
-    if not mesh.explicit_axes:
-        return primitive(*arguments)
+def _left_to_compiler(function: Callable[..., T], spec: tuple[Any, ...], *arguments: Any) -> T:
+    """Run a function that sorts or slices along an axis that an Explicit mesh may have split."""
     leaves, tree = jax.tree.flatten(arguments)
+    arrays = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*arguments)
 
-    def with_arrays(arrays: dict[int, Array]) -> Array:
-        return primitive(*jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values()))
+    def with_arrays(arrays: dict[int, Array]) -> T:
+        return function(*jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values()))
 
     result = jax.NamedSharding(mesh, jax.P(*spec))
-    automatic = jax.sharding.auto_axes(with_arrays, axes=mesh.explicit_axes, out_sharding=result)
-    return automatic({at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)})
+    return jax.sharding.auto_axes(with_arrays, axes=mesh.explicit_axes, out_sharding=result)(arrays)
 
 
 def _as_array(leaf: Any) -> Any:

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-
 def _recording() -> bool:
     """Whether the operations are being saved as a program, which must not need logitkit to run."""
     return torch.compiler.is_exporting() if torch.compiler.is_compiling() else _intercepted()
@@ -103,7 +102,9 @@ class TorchBackend(Backend):
     def kind(self, dtype: DType) -> str | None:
         if dtype.is_floating_point:
             return "float"
-        return "integer" if dtype in torch_glue.INTEGERS else "bool" if dtype == torch.bool else None
+        return (
+            "integer" if dtype in torch_glue.INTEGERS else "bool" if dtype == torch.bool else None
+        )
 
     def is_signed(self, dtype: DType) -> bool:
         return dtype.is_signed
@@ -147,7 +148,10 @@ class TorchBackend(Backend):
         return values.amax(axis, keepdim=True)
 
     def sum(self, values: Array, axis: int) -> Array:
-        return values.sum(axis, keepdim=True, dtype=self.widest_float(values)).to(values.dtype)
+        wide = self.widest_float(values)
+        if values.dtype == wide and not values.is_cpu:
+            return super().sum(values, axis)  # A GPU thread adds a long run in order.
+        return values.sum(axis, keepdim=True, dtype=wide).to(values.dtype)
 
     def pick(self, values: Array, indices: Array, axis: int) -> Array:
         return values.gather(axis, indices)

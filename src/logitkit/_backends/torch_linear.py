@@ -61,9 +61,12 @@ def _terms(*fields: Any) -> Tensor:
 def _with_autograd() -> Iterator[None]:
     """An operator's body runs below autograd, where enable_grad alone records nothing."""
     keys, allow = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with allow(keys.AutogradFunctionality, False), allow(keys.ADInplaceOrView, False):
-        with torch.enable_grad():
-            yield
+    with (
+        allow(keys.AutogradFunctionality, False),
+        allow(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def _vjp(terms: Any, upstream: Tensor, inputs: list[Tensor], again: bool) -> tuple[Tensor, ...]:

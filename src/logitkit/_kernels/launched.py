@@ -26,38 +26,16 @@ class Launcher(Protocol):
     ) -> None: ...  # fmt: skip
 
     def score(
-        self,
-        x: Array,
-        axis: int,
-        temperature: PerRow,
-        where: Array,
-        labels: Array,
-        skip: int,
-        stats: Array,
-        log_prob: Array,
-        logsumexp: Array,
-        mean: Array,
-        /,
-    ) -> None:
-        """A label that is neither a class nor `skip` makes its row NaN."""  # fmt: skip
+        self, x: Array, axis: int, temperature: PerRow, where: Array, labels: Array, skip: int,
+        stats: Array, log_prob: Array, logsumexp: Array, mean: Array, /,
+    ) -> None:  # fmt: skip
+        """A label that is neither a class nor `skip` makes its row NaN."""
 
     def score_gradient(
-        self,
-        x: Array,
-        axis: int,
-        temperature: PerRow,
-        where: Array,
-        labels: Array,
-        skip: int,
-        stats: Array,
-        log_prob: Array,
-        logsumexp: Array,
-        mean: Array,
-        factor: PerRow,
-        out: Array,
-        /,
-    ) -> None:
-        """Takes the upstream gradient of each score, that of `log_prob` times `factor`."""  # fmt: skip
+        self, x: Array, axis: int, temperature: PerRow, where: Array, labels: Array, skip: int,
+        stats: Array, log_prob: Array, logsumexp: Array, mean: Array, factor: PerRow, out: Array, /,
+    ) -> None:  # fmt: skip
+        """Takes the upstream gradient of each score, that of `log_prob` times `factor`."""
 
     def label_loss(
         self, x: Array, axis: int, labels: Array, skip: int, mean: bool, stats: Array, out: Array, /
@@ -92,7 +70,7 @@ class Launched(Primitives):
         return self.library.empty_like(like, dtype)
 
     def normalise(self, rows: Rows, log: bool, dtype: DType) -> Array:
-        backend, x, axis, temperature, where = rows
+        backend, x = rows.backend, rows.x
         if dtype != x.dtype and dtype != (computed := backend.compute_dtype(x.dtype)):
             return backend.xp.astype(self.normalise(rows, log, computed), dtype)
         return self.normalise_directly(rows, log, dtype)

@@ -140,7 +140,7 @@ class XlaPrimitives(Primitives):
         def with_tangents(primals: Any, tangents: Any) -> tuple[Scores, Scores]:
             x, where, labels = primals
             given = Rows(backend, x, axis, None, where)
-            summary = score.summarise(given, labels)
+            summary = score.summarise(given, labels, logsumexp)
             result = score.scores_from(given, labels, summary, logsumexp, mean)
             return result, _score_tangents(given, labels, summary, result, tangents[0])
 

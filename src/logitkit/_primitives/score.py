@@ -20,12 +20,12 @@ class Summary(NamedTuple):
     picked: Array
 
 
-def summarise(rows: Rows, labels: Array) -> Summary:
+def summarise(rows: Rows, labels: Array, logsumexp: bool) -> Summary:
     backend, xp = rows.backend, rows.backend.xp
     if labels is None:
-        shifted, peak = shift(rows)
+        shifted, peak = shift(rows, moving_peak=logsumexp)
         return Summary(shifted, peak, excess_mass(rows, shifted), None)
-    shifted, peak = shift(rows, labels == SKIP, labels == SPOIL)
+    shifted, peak = shift(rows, labels == SKIP, labels == SPOIL, moving_peak=logsumexp)
     picked = backend.pick(shifted, xp.where(labels < 0, 0, labels), rows.axis)
     # Leaving the label out of the sum keeps the small loss of a row that is confident in it.
     chosen = backend.positions(shifted, rows.axis) == labels
@@ -44,7 +44,7 @@ def live_share(rows: Rows) -> Array:
 
 
 def score(rows: Rows, labels: Array, logsumexp: bool, mean: bool) -> Scores:
-    return scores_from(rows, labels, summarise(rows, labels), logsumexp, mean)
+    return scores_from(rows, labels, summarise(rows, labels, logsumexp), logsumexp, mean)
 
 
 def scores_from(rows: Rows, labels: Array, summary: Summary, logsumexp: bool, mean: bool) -> Scores:

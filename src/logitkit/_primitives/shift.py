@@ -33,14 +33,18 @@ def split_temperature(rows: Rows, dtype: DType) -> tuple[Array, Array]:
 
 
 def shift(
-    rows: Rows, skipped: Array = None, spoiled: Array = None, anchor: Array = None
+    rows: Rows,
+    skipped: Array = None,
+    spoiled: Array = None,
+    anchor: Array = None,
+    moving_peak: bool = False,
 ) -> tuple[Array, Array]:
     """Return `(x - maximum) / temperature` and the maximum.
 
     Dead entries and `skipped` rows are -inf, and `spoiled` rows NaN. A frozen row, one with +inf or
     at temperature 0, is 0 at its maxima and -inf elsewhere. Derivatives are those of a shift by the
     `anchor` entry; with none they are those of some shift, which suits any result that no shift
-    changes.
+    changes. The maximum is a constant, unless it is a `moving_peak`, which follows that shift.
     """
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
     x = live_logits(rows)
@@ -62,13 +66,14 @@ def shift(
         limit = xp.where(x == peak, xp.where(frozen, xp.zeros_like(peak), -inf), -inf)
         shifted = xp.where(mended, limit, shifted)
     scaled = shifted if divisor is None else backend.quietly("divide", shifted, divisor)
-    steady = functools.partial(_steady, backend, axis)
+    steady = functools.partial(_steady, backend, axis, moving_peak)
     return backend.for_derivatives(steady, (scaled, peak), x, shifted, divisor, anchor)
 
 
 def _steady(
     backend: "Backend",
     axis: int,
+    moving_peak: bool,
     result: tuple[Array, Array],
     x: Array,
     shifted: Array,
@@ -92,6 +97,8 @@ def _steady(
         anchor = (shifted == 0) & (total < CONFIDENT)
     pivot = backend.sum(xp.where(anchor, finite, 0.0), axis)
     shifted = xp.where(dead, -inf, xp.where(anchor, backend.stop_gradient(finite), finite - pivot))
+    if not moving_peak:
+        return shifted, peak
     infinite = peak == inf
     peak = peak + pivot
     if backend.may_hold(infinite):

@@ -125,7 +125,9 @@ def build(kernel: Any, slots: Any, constants: Any, warps: int, target: Any) -> A
 
     types = (*declared(slots, ()), *["constexpr"] * len(constants))
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), fixed, hints)
-    return triton.compile(source, target, {"num_warps": warps, "enable_fp_fusion": True, "sanitize_overflow": False})
+    return triton.compile(
+        source, target, {"num_warps": warps, "enable_fp_fusion": True, "sanitize_overflow": False}
+    )
 
 
 def make_plan(tiling: Tiling, axis: int, kinds: Any, flags: Any) -> Plan:
