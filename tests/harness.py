@@ -218,6 +218,7 @@ class Jax(Foreign):
             super().active(),
             jax.enable_x64(self.has("int64")),
             jax.default_device(self.device),
+            jax.default_matmul_precision("highest"),  # a GPU would round inputs to 10 bits
             jax.numpy_rank_promotion("raise"),
             jax.numpy_dtype_promotion("strict"),
         ):

@@ -95,6 +95,56 @@ def test_half_precision_gradients_add_up_in_float32(backend, dtype):
     assert_close(of_bias, right, rtol=0)
 
 
+@pytest.mark.needs("grad")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_gradients_of_weights_by_token(backend, reduction):
+    def of(loss):
+        return lambda w, s, z: loss(
+            *layer, sample_weight=w, label_smoothing=s, z_loss=z, reduction=reduction
+        )
+
+    arrays = np.abs(UPSTREAM), TEMPERATURE / 4, f32(0.125)
+    upstream, layer = UPSTREAM if reduction == "none" else f32(3), (HIDDEN, WEIGHT, BIAS)
+    right = oracle.grad(of(exact), *arrays, upstream=upstream)
+    layer = tuple(map(backend.asarray, layer))
+    found = backend.grad(of(chunked), *arrays, upstream=upstream)
+    for ours, expected in zip(found, right, strict=True):
+        assert_close(ours, expected, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.needs("grad")
+@dtypes("float16")
+def test_a_loss_scale_saves_small_float16_gradients(backend, dtype):
+    def loss(bias):
+        hidden, weight = (backend.asarray(np.zeros((2, 1)), dtype) for _ in range(2))
+        return lk.linear_cross_entropy(hidden, weight, [0, 0], bias=bias, chunk_size=1)
+
+    (gradient,) = backend.grad(loss, np.array([0, -18], dtype), upstream=f32(2**15))
+    assert_close(gradient, 2**15 * np.exp(-18) * np.array([-1, 1]), rtol=2e-3)
+
+
+@pytest.mark.needs("torch")
+def test_autocast_rounds_the_logits_as_it_does_a_linear_layers(backend):
+    hidden, weight = backend.asarray(HIDDEN), backend.asarray(WEIGHT)
+    with backend.xp.autocast(hidden.device.type, backend.xp.bfloat16):
+        loss, logits = backend.run(chunked, hidden, weight, None), hidden @ weight.T
+    assert_close(loss, oracle.cross_entropy(backend.to_numpy(logits), TARGETS))
+
+
+@pytest.mark.needs("grad")
+def test_a_chunk_of_ignored_tokens(backend):
+    hidden, targets = HIDDEN.reshape(8, 3), [0, 4, -100, -100, -100, -100, 3, 0]
+    found = backend.grad(
+        lambda h, w: lk.linear_cross_entropy(h, w, targets, chunk_size=2), hidden, WEIGHT
+    )
+    right = oracle.grad(
+        lambda h, w: oracle.cross_entropy(oracle.exact(h) @ oracle.exact(w).T, targets),
+        *(array.astype(float) for array in (hidden, WEIGHT)),
+    )
+    for ours, expected in zip(found, right, strict=True):
+        assert_close(ours, expected, atol=1e-6 * np.abs(expected).max())
+
+
 def test_no_tokens(backend):
     loss = backend.run(lk.linear_cross_entropy, HIDDEN[0, :0], WEIGHT, np.zeros(0, np.int32))
     assert loss == 0

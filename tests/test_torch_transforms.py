@@ -113,7 +113,7 @@ def test_inference_mode_and_no_grad(backend, name):
         same(result, expected)
 
 
-@each(CALLS)
+@each(CALLS, without=["linear_loss"])
 @dtypes("float32", "bfloat16")
 def test_autocast_changes_nothing(backend, name, dtype):
     function, x = bind(backend, name), backend.asarray(X, dtype)

@@ -30,9 +30,10 @@ def accept(name: str, x: Any, axis: Axes, temperature: PerRow, where: Any) -> Ro
             x, mask = to_plain(name, x)
     if backend.kind(x.dtype) is None:
         raise TypeError(f"{name} has dtype {x.dtype}, but must hold real numbers")
-    if type(axis) is not int and axis is not None:
-        several = isinstance(axis, tuple)
-        axis = tuple(integer("axis", one) for one in axis) if several else integer("axis", axis)
+    if isinstance(axis, tuple):
+        axis = tuple(integer("axis", one) for one in axis)
+    elif type(axis) is not int and axis is not None:
+        axis = integer("axis", axis)
 
     if type(temperature) is float and temperature == 1.0:
         temperature = None

@@ -9,7 +9,7 @@ from ._alignment import align
 from ._arguments import REAL, accept, check_broadcast, follower, integer
 from ._backends.base import Backend
 from ._cross_entropy import Reduction, loss_options
-from ._loss import LabelTerms, LossOptions
+from ._loss import Factors, LossOptions
 from ._primitives.score import SKIP
 from ._types import Array, ArrayT, PerRow, Rows
 
@@ -17,50 +17,52 @@ from ._types import Array, ArrayT, PerRow, Rows
 _LEAST_TOKENS = 128
 _LEAST_LOGITS = 2**22
 
+PER_TOKEN = ("hidden", "temperature", *Factors._fields[1:], "labels", "mask_of_token")
+
 
 class Projection(NamedTuple):
-    """Tokens, on the first axis, with the layer that gives their logits."""
+    """Tokens, on the first axis, with the layer that gives their logits. The floats come first."""
 
     hidden: Array
     weight: Array
     bias: Array
     temperature: Array
     class_weight: Array
+    of_label: Array
+    sample_weight: Array
+    label_smoothing: Array
+    z_loss: Array
     labels: Array
     masks: Array
     mask_of_token: Array
-    smoothed: bool
-    z_loss: bool
     chunk_size: int
+    summed: bool
+    """Whether only the sum of the losses matters, so that gradients can be taken beside them."""
 
     def per_token(self) -> dict[str, Array]:
-        return {
-            "hidden": self.hidden,
-            "temperature": self.temperature,
-            "labels": self.labels,
-            "mask_of_token": self.mask_of_token,
-        }
+        arrays = {name: getattr(self, name) for name in PER_TOKEN}
+        return {name: array for name, array in arrays.items() if array is not None}
 
     def chunk(self, start: int, stop: int) -> "Projection":
-        present = {name: array for name, array in self.per_token().items() if array is not None}
-        return self._replace(**{name: array[start:stop, :] for name, array in present.items()})
+        return self._replace(**{name: a[start:stop, :] for name, a in self.per_token().items()})
 
     def inputs(self, backend: Backend) -> Array:
         """The hidden states. A skipped token's are 0, or a NaN in them would reach the layer."""
         return backend.xp.where(self.labels == SKIP, 0.0, self.hidden)
 
-    def terms(self, backend: Backend) -> LabelTerms:
-        logits = backend.xp.astype(
-            self.inputs(backend) @ self.weight.T, self.weight.dtype, copy=False
-        )
-        return self.terms_of(backend, logits if self.bias is None else logits + self.bias[None, :])
+    def losses(self, backend: Backend) -> Array:
+        # Not `@ weight.T`: XLA would keep a transposed copy of the weight.
+        product = backend.xp.tensordot(self.inputs(backend), self.weight, axes=((1,), (1,)))
+        logits = backend.xp.astype(product, self.weight.dtype, copy=False)
+        return self.losses_of(backend, logits if self.bias is None else logits + self.bias[None, :])
 
-    def terms_of(self, backend: Backend, logits: Array) -> LabelTerms:
+    def losses_of(self, backend: Backend, logits: Array) -> Array:
         where = self.masks
         if self.mask_of_token is not None:
             where = backend.xp.take(where, self.mask_of_token[:, 0], axis=0)
+        factors = Factors(*[getattr(self, name) for name in Factors._fields])
         rows = Rows(backend, logits, 1, self.temperature, where)
-        return _loss.label_terms(rows, self.labels, self.class_weight, self.smoothed, self.z_loss)
+        return _loss.label_losses(rows, self.labels, factors)
 
 
 def linear_cross_entropy(
@@ -81,8 +83,8 @@ def linear_cross_entropy(
 ) -> ArrayT:
     """Compute `cross_entropy(hidden @ weight.T + bias, targets)` without holding all the logits.
 
-    The value and the gradients are the same. The backward pass computes each chunk's logits again.
-    The options that are not listed here are those of `cross_entropy`.
+    The value and the gradients are the same. The options that are not listed here are those of
+    `cross_entropy`.
 
     Args:
         hidden: The batch shape, then the features.
@@ -142,18 +144,19 @@ def _linear_cross_entropy(
     given: Rows, weight: Array, bias: Array, targets: Array, options: LossOptions, chunk_size: int
 ) -> Array:
     backend, xp = given.backend, given.backend.xp
-    layer = [None if a is None else backend.as_float(a) for a in (given.x, weight, bias)]
-    dtype = backend.matmul_dtype(given.x, *[array.dtype for array in layer if array is not None])
-    hidden, weight, bias = [None if a is None else xp.astype(a, dtype, copy=False) for a in layer]
+    layer = [backend.as_float(array) for array in (given.x, weight, bias) if array is not None]
+    dtype = backend.matmul_dtype(given.x, *[array.dtype for array in layer])
+    hidden, weight = [xp.astype(array, dtype, copy=False) for array in layer[:2]]
+    bias = None if bias is None else xp.astype(layer[2], dtype, copy=False)
     batch, classes = tuple(hidden.shape[:-1]), weight.shape[0]
-    tokens = math.prod(batch)
+    tokens, kept = math.prod(batch), options.reduction == "none"
 
     def column(values: Array) -> Array:
+        if values is None:
+            return None
         return xp.reshape(xp.broadcast_to(values, (*batch, 1)), (tokens, 1))
 
-    def terms_of(
-        rows: Rows, labels: Array, class_weight: Array, smoothed: bool, z_loss: bool
-    ) -> LabelTerms:
+    def losses_of(rows: Rows, labels: Array, factors: Factors) -> Array:
         temperature, masks, mask_of_token = rows.temperature, rows.where, None
         if isinstance(temperature, float):
             temperature = backend.scalar(temperature, backend.compute_dtype(dtype), hidden)
@@ -163,25 +166,28 @@ def _linear_cross_entropy(
             masks = xp.reshape(masks, (math.prod(mask_batch), masks.shape[-1]))
             if masks.shape[0] != 1:
                 numbers = backend.arange(masks.shape[0], labels.dtype, hidden)
-                mask_of_token = column(xp.reshape(numbers, (*mask_batch, 1)))
+                mask_of_token = xp.reshape(numbers, (*mask_batch, 1))
+        spread_by_class = factors.class_weight is not None and factors.label_smoothing is not None
         projection = Projection(
-            xp.reshape(hidden, (tokens, hidden.shape[-1])),
-            weight,
-            bias,
-            None if temperature is None else column(temperature),
-            xp.reshape(class_weight, (1, classes))
-            if smoothed and class_weight is not None
-            else None,
-            column(labels),
-            masks,
-            mask_of_token,
-            smoothed,
-            z_loss,
-            chunk_size,
+            hidden=xp.reshape(hidden, (tokens, hidden.shape[-1])),
+            weight=weight,
+            bias=bias,
+            temperature=column(temperature),
+            class_weight=xp.reshape(factors.class_weight, (1, -1)) if spread_by_class else None,
+            of_label=column(factors.of_label),
+            sample_weight=column(factors.sample_weight),
+            label_smoothing=column(factors.label_smoothing),
+            z_loss=column(factors.z_loss),
+            labels=column(labels),
+            masks=masks,
+            mask_of_token=column(mask_of_token),
+            chunk_size=chunk_size,
+            # A float16 gradient must wait for the caller's loss scale, or it underflows.
+            summed=not kept and dtype != getattr(xp, "float16", None),
         )
-        terms = backend.map_projected(projection)
-        return LabelTerms(*[None if t is None else xp.reshape(t, labels.shape) for t in terms])
+        losses = backend.map_projected(projection)
+        return xp.reshape(losses, labels.shape) if kept else losses
 
     # The rest of the loss needs only the logits' shape, dtype and device.
     stand_in = xp.broadcast_to(backend.scalar(0.0, dtype, hidden), (*batch, classes))
-    return _loss.of_labels(align(given._replace(x=stand_in)), targets, options, terms_of)
+    return _loss.of_labels(align(given._replace(x=stand_in)), targets, options, losses_of)

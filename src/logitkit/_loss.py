@@ -34,53 +34,57 @@ class LossOptions(NamedTuple):
         )
 
 
-class LabelTerms(NamedTuple):
-    """What the logits contribute to each row's loss. None where the options need no such term."""
+class Factors(NamedTuple):
+    """What scales the terms of an index-target loss. None leaves a factor, or its term, out."""
 
-    log_prob: Array
-    smoothed_log_prob: Array
-    logsumexp: Array
+    class_weight: Array
+    of_label: Array
+    sample_weight: Array
+    label_smoothing: Array
+    z_loss: Array
 
 
-def label_terms(
-    rows: Rows, labels: Array, class_weight: Array, smoothed: bool, z_loss: bool
-) -> LabelTerms:
-    """The only part of an index-target loss that reads the logits."""
-    primitives = rows.backend.primitives(rows)
-    shared_pass = z_loss and rows.temperature is None
-    scores = primitives.score(rows, labels, shared_pass, smoothed and class_weight is None)
-    smoothed_log_prob, logsumexp = scores.mean_log_prob, scores.logsumexp
-    if smoothed and class_weight is not None:
-        counting = _only(rows, labels != SKIP)
-        smoothed_log_prob = _expected_log_prob(counting, live_share(counting) * class_weight)
-    if z_loss and not shared_pass:
+def label_losses(rows: Rows, labels: Array, factors: Factors) -> Array:
+    """Each row's weighted loss: the only part of an index-target loss that reads the logits."""
+    backend, primitives = rows.backend, rows.backend.primitives(rows)
+    class_weight, of_label, sample_weight, smoothing, z_loss = factors
+    shared_pass = z_loss is not None and rows.temperature is None
+    evenly = smoothing is not None and class_weight is None
+    log_prob, logsumexp, spread = primitives.score(rows, labels, shared_pass, evenly)
+    if z_loss is not None and not shared_pass:
         logsumexp = primitives.score(rows._replace(temperature=None), labels, True, False).logsumexp
-    return LabelTerms(scores.log_prob, smoothed_log_prob, logsumexp)
+    losses = 0 - log_prob
+    if of_label is not None:
+        losses = _weighted(backend, of_label, losses)
+    if smoothing is not None:
+        if not evenly:
+            counting = _only(rows, labels != SKIP)
+            spread = _expected_log_prob(counting, live_share(counting) * class_weight)
+        losses = _weighted(backend, 1 - smoothing, losses) + _weighted(backend, smoothing, -spread)
+    return _finished(backend, losses, logsumexp, z_loss, sample_weight)
 
 
 def of_labels(
     rows: Rows,
     targets: Array,
     options: LossOptions,
-    terms_of: Callable[[Rows, Array, Array, bool, bool], LabelTerms] = label_terms,
+    losses_of: Callable[[Rows, Array, Factors], Array] = label_losses,
 ) -> Array:
     backend, xp = rows.backend, rows.backend.xp
     options = _aligned(rows, options)
-    class_weight, smoothing = options.class_weight, options.label_smoothing
+    class_weight, of_label = options.class_weight, None
     targets = xp.expand_dims(targets, axis=rows.axis)
     counts = _counting(rows, options, backend.differs(targets, options.ignore_index))
     labels = checked_labels(rows, "targets", targets, counts)
-    terms = terms_of(rows, labels, class_weight, smoothing is not None, options.z_loss is not None)
-
-    weights, losses = xp.astype(counts, terms.log_prob.dtype), 0 - terms.log_prob
-    if class_weight is not None:
+    if class_weight is None:
+        weights = xp.astype(counts, backend.compute_dtype(rows.x.dtype))
+    else:
         of_class = backend.lookup(xp.reshape(class_weight, (-1,)), xp.where(labels < 0, 0, labels))
-        weights = xp.where(counts, of_class, 0.0)
-        losses = _weighted(backend, weights, losses)
-    if smoothing is not None:
-        spread = _weighted(backend, smoothing, -terms.smoothed_log_prob)
-        losses = _weighted(backend, 1 - smoothing, losses) + spread
-    return _finish(rows, options, losses, weights, terms.logsumexp)
+        weights = of_label = xp.where(counts, of_class, 0.0)
+    factors = Factors(
+        class_weight, of_label, options.sample_weight, options.label_smoothing, options.z_loss
+    )
+    return _reduced(rows, options, losses_of(rows, labels, factors), weights)
 
 
 def of_probabilities(rows: Rows, targets: Array, options: LossOptions) -> Array:
@@ -109,7 +113,8 @@ def of_probabilities(rows: Rows, targets: Array, options: LossOptions) -> Array:
     if options.z_loss is not None:
         scores = backend.primitives(rows).score(rows._replace(temperature=None), None, True, False)
         logsumexp = xp.where(counts, scores.logsumexp, 0.0)
-    return _finish(rows, options, losses, xp.where(counts, weights, 0.0), logsumexp)
+    losses = _finished(backend, losses, logsumexp, options.z_loss, options.sample_weight)
+    return _reduced(rows, options, losses, xp.where(counts, weights, 0.0))
 
 
 def checked_labels(rows: Rows, name: str, given: Array, counts: Array) -> Array:
@@ -195,20 +200,19 @@ def _expected_log_prob(rows: Rows, masses: Array) -> Array:
     return backend.sum(_weighted(backend, masses, log_probs), rows.axis)
 
 
-def _finish(
-    rows: Rows, options: LossOptions, losses: Array, weights: Array, logsumexp: Array
+def _finished(
+    backend: Backend, losses: Array, logsumexp: Array, z_loss: Array, sample_weight: Array
 ) -> Array:
-    """Add the z-loss, weigh the rows and reduce them."""
-    backend, xp = rows.backend, rows.backend.xp
-    if logsumexp is not None:
-        infinite = xp.isinf(logsumexp)
+    """Add the z-loss, and weigh the rows."""
+    if z_loss is not None:
+        xp, infinite = backend.xp, backend.xp.isinf(logsumexp)
         square = xp.where(infinite, inf, xp.square(xp.where(infinite, 0.0, logsumexp)))
-        losses = losses + _weighted(backend, options.z_loss, square)
-    if options.sample_weight is not None:
-        losses = _weighted(backend, options.sample_weight, losses)
-        # A bad weight is NaN. Kept out of the divisor, it spoils the gradient of its row alone.
-        absent = ~(options.sample_weight > 0)
-        weights = weights * xp.where(absent, 0.0, options.sample_weight)
+        losses = losses + _weighted(backend, z_loss, square)
+    return losses if sample_weight is None else _weighted(backend, sample_weight, losses)
+
+
+def _reduced(rows: Rows, options: LossOptions, losses: Array, weights: Array) -> Array:
+    backend, xp = rows.backend, rows.backend.xp
     if options.reduction == "none":
         return xp.squeeze(losses, axis=rows.axis)
 
@@ -218,6 +222,10 @@ def _finish(
     loss = total(losses)
     if options.reduction == "sum":
         return loss
+    if options.sample_weight is not None:
+        # A bad weight is NaN. Kept out of the divisor, it spoils the gradient of its row alone.
+        absent = ~(options.sample_weight > 0)
+        weights = weights * xp.where(absent, 0.0, options.sample_weight)
     weight = total(xp.where(xp.isnan(weights), 0.0, weights))
     weightless = weight == 0
     return xp.where(weightless & ~xp.isnan(loss), 0.0, loss / xp.where(weightless, 1.0, weight))

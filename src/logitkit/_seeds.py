@@ -34,8 +34,8 @@ def accept(rows: Rows, seed: Any, step: Any) -> Source:
     generator_owner = backend_of_generator(seed)
     if seed is None or generator_owner is not None:
         backend.check_fresh_draw(seed, x)
-        owner = backend if generator_owner is None else generator_owner
-        return Source(_traceable(backend, owner.fresh_words(seed, x)), step_words, False)
+        words = (generator_owner or backend).fresh_words(seed, x)
+        return Source(_traceable(backend, words), step_words, False)
     if is_number(seed):
         return Source(_accept_integers(rows, "seed", seed), step_words, False)
 

@@ -21,7 +21,8 @@ INLINE void each_vector(const T* values, int64_t size, Visit visit) {
   int64_t index = 0;
   for (; index + width <= size; index += width) visit(load<T, T>(bytes + index * sizeof(T), width));
   if (int rest = int(size - index)) {
-    visit(lane_numbers<T>() < T(rest) ? load<T, T>(bytes + index * sizeof(T), rest) : not_a_number<T>);
+    visit(lane_numbers<T>() < T(rest) ? load<T, T>(bytes + index * sizeof(T), rest)
+                                      : not_a_number<T>);
   }
 }
 
@@ -29,7 +30,8 @@ template <class T>
 OUTLINE double mass_of(const T* values, int64_t size, const Masses<T, true>& given) {
   Masses<T, true> masses = given;
   Total<T> total;
-  each_vector(values, size, [&](Vec<T> x) LAMBDA { total.add(masses(greater(x, splat(-infinity<T>)))); });
+  each_vector(values, size,
+              [&](Vec<T> x) LAMBDA { total.add(masses(greater(x, splat(-infinity<T>)))); });
   return total.of_all_lanes();
 }
 
@@ -46,19 +48,25 @@ T halfway(T low, T high) {
 }
 
 template <class T>
-INLINE T median(T a, T b, T c) { return greater(lesser(a, b), lesser(greater(a, b), c)); }
+INLINE T median(T a, T b, T c) {
+  return greater(lesser(a, b), lesser(greater(a, b), c));
+}
 
 // The shortest prefix of the ranked `values` whose weight reaches `target`. A weight is a mass, or
 // 1 with no `masses`. Both buffers need a spare vector at their end, and both are overwritten.
 template <class T>
-OUTLINE Boundary<T> select(T* values, T* spare, int64_t size, double target, const Masses<T, true>* masses) {
+OUTLINE Boundary<T> select(T* values, T* spare, int64_t size, double target,
+                           const Masses<T, true>* masses) {
   T low = -infinity<T>, high = infinity<T>;
   Boundary<T> all_so_far = {infinity<T>, 0};
   bool shrinking = true;
   while (size) {
     auto sample = [&](int ninth) { return values[size * (2 * ninth + 1) / 18]; };
-    auto of_three = [&](int first) { return median(sample(first), sample(first + 3), sample(first + 6)); };
-    // After a poor pivot, halve the range of floats instead, which cannot happen more than 64 times.
+    auto of_three = [&](int first) {
+      return median(sample(first), sample(first + 3), sample(first + 6));
+    };
+    // After a poor pivot, halve the range of floats instead, which cannot happen more than 64
+    // times.
     T pivot = shrinking ? median(of_three(0), of_three(1), of_three(2)) : halfway(low, high);
     Vec<T> pivots = splat(pivot);
     T* end = spare;
@@ -99,7 +107,7 @@ struct CutRow {
   static constexpr int width = lanes<T>, group = 16 * width;
   const Row& row;
   Shift<T> shift;
-  T peak, floor = -infinity<T>, least_shifted = -infinity<T>;
+  T peak, floor = -infinity<T>, above_floor = floor, least_shifted = -infinity<T>;
   int64_t last_tie = INT64_MAX;
   bool limited = false, found_nan = false;
 
@@ -125,24 +133,28 @@ struct CutRow {
     Masses<T, true> masses(splat(peak), shift.scale);
     Boundary<T> boundary;
     if (entries) {
-      int64_t size = collect(values, lowest);
+      int64_t size = collect(values, lowest, true);
       if (found_nan) return;
       boundary = select<T>(values, spare, size, double(entries), nullptr);
       if (mass < 1) {
         // Entries above the floor are all among the first `entries`; copies stand for the ties.
-        size = collect(values, boundary.floor, true);
+        size = collect(values, boundary.floor, true, true);
         for (int64_t tie = 0; tie < boundary.ties; tie++) values[size++] = boundary.floor;
-        boundary = select(values, spare, size, mass * (1 - slack) * mass_of(values, size, masses), &masses);
+        boundary = select(values, spare, size, mass * (1 - slack) * mass_of(values, size, masses),
+                          &masses);
       }
     } else {
       double total = total_mass(masses);
       if ((found_nan = total != total)) return;
       // Entries lighter than this cannot together outweigh half of what may be left out.
-      double light = __builtin_log((1 - mass) * total / (2 * double(row.length) * masses.unit[0])) / shift.scale[0];
-      int64_t size = collect(values, T(peak + light));
+      double light = __builtin_log((1 - mass) * total / (2 * double(row.length) * masses.unit[0])) /
+                     shift.scale[0];
+      int64_t size = collect(values, T(peak + light), total < 2 * masses.unit[0]);
       boundary = select(values, spare, size, mass * (1 - slack) * total, &masses);
     }
     floor = boundary.floor;
+    above_floor =
+        same<T, float> ? __builtin_nextafterf(floor, peak) : __builtin_nextafter(floor, peak);
     last_tie = position_of_tie(boundary.ties, floor);
   }
 
@@ -158,12 +170,21 @@ struct CutRow {
     return shift(x) < least_shifted ? -infinity<T> : kept;
   }
 
+  // Whether one comparison decides the entries from `start` to `stop`: that with
+  // `least_from(start)`.
+  bool simple(int64_t start, int64_t stop) const {
+    return least_shifted == -infinity<T> &&
+           (stop <= last_tie || (start > last_tie && floor < peak));
+  }
+  T least_from(int64_t start) const { return start > last_tie ? above_floor : floor; }
+
   int64_t position_of_tie(int64_t tie, T value) const {
     if (tie == 0) return -1;
     Row row = this->row;
     Vec<T> wanted = splat(value);
     for (int64_t index = 0; index < row.length; index += width) {
-      Vec<T> x = index + width <= row.length ? row.logits({index, width}) : row.logits(row.at(index));
+      Vec<T> x =
+          index + width <= row.length ? row.logits({index, width}) : row.logits(row.at(index));
       unsigned bits = bits_at_least(x, wanted) & bits_at_least(wanted, x);
       if (!bits) continue;
       if (int count = __builtin_popcount(bits); count < tie) {
@@ -181,7 +202,8 @@ struct CutRow {
   OUTLINE T bound_by_groups(T* maxima, T* spare, int64_t entries) {
     Row row = this->row;
     Vec<T> largest = splat(-infinity<T>);
-    int64_t size = 0, span = group * greater<int64_t>(1, lesser<int64_t>(8, row.length / (256 * entries)));
+    int64_t size = 0,
+            span = group * greater<int64_t>(1, lesser<int64_t>(8, row.length / (256 * entries)));
     for (int64_t start = 0; start < row.length; start += span, size += width) {
       Vec<T> found = row.maxima(start, start + span);
       memcpy(maxima + size, &found, sizeof found);
@@ -191,8 +213,9 @@ struct CutRow {
     return select<T>(maxima, spare, size, double(entries), nullptr).floor;
   }
 
-  // Copies the logits from `lowest` up, or above it, and notes any NaN.
-  OUTLINE int64_t collect(T* values, T lowest, bool strictly = false) {
+  // Copies the logits from `lowest` up, or above it, and notes any NaN. Skipping the vectors with
+  // none pays only if they are `sparse`; otherwise the branch is mispredicted.
+  OUTLINE int64_t collect(T* values, T lowest, bool sparse, bool strictly = false) {
     Row row = this->row;
     Vec<T> bound = splat(lowest);
     T* end = values;
@@ -202,7 +225,9 @@ struct CutRow {
       Vec<T> x = row.logits(at);
       unsigned at_least = bits_at_least(x, bound), at_most = bits_at_least(bound, x);
       ordered &= at_least | at_most;
-      end = pack<T>(end, x, (strictly ? at_least & ~at_most : at_least) & (all_lanes<T> >> (width - at.count)));
+      unsigned wanted =
+          (strictly ? at_least & ~at_most : at_least) & (all_lanes<T> >> (width - at.count));
+      if (!sparse || wanted) end = pack<T>(end, x, wanted);
     });
     found_nan = ordered != all_lanes<T>;
     return end - values;
@@ -212,17 +237,21 @@ struct CutRow {
     Row row = this->row;
     Masses<T, true> masses = given;
     Total<T> total;
-    row.each([&](At at) LAMBDA {
-      row.prefetch(at);
-      total.add(masses(row.logits(at)));
-    });
+    int64_t index = 0;
+    for (; index + 4 * width <= row.length; index += 4 * width) {
+      auto mass = [&](int i) LAMBDA { return masses(row.logits({index + i * width, width})); };
+      row.prefetch({index, width}), row.prefetch({index + 2 * width, width});
+      total.add((mass(0) + mass(1)) + (mass(2) + mass(3)));
+    }
+    row.each([&](At at) LAMBDA { total.add(masses(row.logits(at))); }, index);
     return total.of_all_lanes();
   }
 };
 
 template <class Row, class T>
 bool reserve_for_cut(const Run& run, Scratch<T>& scratch) {
-  bool ranked = run.operands[Entries].type != Type::absent || run.operands[Mass].type != Type::absent;
+  bool ranked =
+      run.operands[Entries].type != Type::absent || run.operands[Mass].type != Type::absent;
   return !ranked || scratch.reserve(CutRow<Row>::scratch_size(run.options.length));
 }
 
@@ -246,9 +275,12 @@ struct Cut {
     const Row row = cut.row;
     int64_t step = row.run.operands[Out].step;
     row.each([&](At at) LAMBDA {
-      auto kept = __builtin_convertvector((cut.kept_logits(at) > -infinity<T>) & 1, Lanes<uint8_t, T>);
+      auto kept =
+          __builtin_convertvector((cut.kept_logits(at) > -infinity<T>)&1, Lanes<uint8_t, T>);
       if (step == 1) write_bytes(row.out + at.index, kept, at.count);
-      else copy_spaced<char>(row.out + at.index * step, step, reinterpret_cast<char*>(&kept), 1, at.count);
+      else
+        copy_spaced<char>(row.out + at.index * step, step, reinterpret_cast<char*>(&kept), 1,
+                          at.count);
     });
   }
 

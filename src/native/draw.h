@@ -56,7 +56,9 @@ struct Draw {
     Scratch<T> scratch;
     Scratch<float> totals;
     int64_t blocks = (run.options.length + block - 1) / block;
-    if ((run.tally->out_of_memory |= !reserve_for_cut<Row>(run, scratch) || !totals.reserve(blocks))) return;
+    if ((run.tally->out_of_memory |=
+         !reserve_for_cut<Row>(run, scratch) || !totals.reserve(blocks)))
+      return;
     for (int64_t index = 0; index < run.rows; index++) {
       Row row(run, index);
       draw(CutRow<Row>(row, scratch.data), totals.data, blocks);
@@ -74,11 +76,23 @@ struct Draw {
       int64_t start = number * block;
       Vec<T> sum = {};
       if (!cut.limited) {
-        row.each([&](At at) LAMBDA {
-          row.prefetch(at);
-          sum += masses(row.logits(at));
-        }, start, start + block);
-      } else if (bits_at_least(row.maxima(start, start + block), splat(cut.floor))) {
+        row.each(
+            [&](At at) LAMBDA {
+              row.prefetch(at);
+              sum += masses(row.logits(at));
+            },
+            start, start + block);
+      } else if (!bits_at_least(row.maxima(start, start + block), splat(cut.floor))) {
+        // All of the block is cut.
+      } else if (cut.simple(start, start + block)) {
+        Vec<T> least = splat(cut.least_from(start));
+        row.each(
+            [&](At at) LAMBDA {
+              Vec<T> x = row.logits(at);
+              sum += x < least ? 0 : masses(x);
+            },
+            start, start + block);
+      } else if (start <= cut.last_tie || cut.floor < cut.peak) {
         row.each([&](At at) LAMBDA { sum += masses(cut.kept_logits(at)); }, start, start + block);
       }
       all += totals[number] = float(fold(sum, [](Vec<T> a, Vec<T> b) LAMBDA { return a + b; })[0]);
@@ -92,7 +106,8 @@ struct Draw {
     const Run& run = row.run;
     auto word = [&](Slot slot) { return uint32_t(integer_at(run.operands[slot], row.first)); };
     auto key = threefry<uint32_t>({word(SeedLow), word(SeedHigh)}, {word(StepLow), word(StepHigh)});
-    uint32_t row_number = run.options.seed_per_row ? 0 : uint32_t(run.first_row + row.first * run.row_number_step);
+    uint32_t row_number =
+        run.options.seed_per_row ? 0 : uint32_t(run.first_row + row.first * run.row_number_step);
 
     bool drawable = !cut.found_nan && weigh_blocks(cut, totals, blocks) > 0;
     bool greedy = cut.greedy();
@@ -104,10 +119,13 @@ struct Draw {
         auto draw_key = threefry<uint32_t>(key, {row_number, uint32_t(number)});
         int64_t start = blocks == 1 ? 0 : race(totals, blocks, draw_key, 0) * block;
         if (start != loaded) {
-          row.each([&](At at) LAMBDA {
-            auto found = __builtin_convertvector(mass_of_logit(cut.kept_logits(at)), Lanes<float, T>);
-            memcpy(masses + (at.index - start), &found, sizeof found);
-          }, start, start + block);
+          row.each(
+              [&](At at) LAMBDA {
+                auto found =
+                    __builtin_convertvector(mass_of_logit(cut.kept_logits(at)), Lanes<float, T>);
+                memcpy(masses + (at.index - start), &found, sizeof found);
+              },
+              start, start + block);
           loaded = start;
         }
         drawn = start + race(masses, lesser<int64_t>(block, row.length - start), draw_key, 1);

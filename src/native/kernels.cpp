@@ -20,7 +20,8 @@ struct RowByRow {
   template <class Row>
   static OUTLINE void apply_to_all(const Run& run) {
     Scratch<typename Row::Real> spare;
-    if (Kernel::keeps && !Row::out_can_keep(run) && run.options.length <= longest_kept) spare.reserve(run.options.length);
+    if (Kernel::keeps && !Row::out_can_keep(run) && run.options.length <= longest_kept)
+      spare.reserve(run.options.length);
     for (int64_t index = 0; index < run.rows; index++) Kernel::apply(Row(run, index, spare.data));
   }
 };
@@ -64,10 +65,12 @@ void either_way(const Run& run) {
   }
 }
 
-void normalise(const Run& run) { run.options.log ? either_way<LogSoftmax>(run) : either_way<Softmax>(run); }
+void normalise(const Run& run) {
+  run.options.log ? either_way<LogSoftmax>(run) : either_way<Softmax>(run);
+}
 
 }  // namespace
 
-const Kernels LOGITKIT_KERNELS = {
-    normalise, either_way<NormaliseGradient>, either_way<Score>,
-    either_way<ScoreGradient>, along<Cut>, along<Draw, false>};
+const Kernels LOGITKIT_KERNELS = {normalise,         either_way<NormaliseGradient>,
+                                  either_way<Score>, either_way<ScoreGradient>,
+                                  along<Cut>,        along<Draw, false>};

@@ -50,7 +50,8 @@ struct Masses {
 
   INLINE Masses(Vec<T> maximum, Vec<T> scale) : shift(maximum, scale) {
     Vec<T> top = shift.peak * scale;
-    ordinary = (top * top < (has_fused ? T(0x1p22) : 0)) & (scale > T(0x1p-40)) & (scale < T(0x1p40));
+    ordinary =
+        (top * top < (has_fused ? T(0x1p22) : 0)) & (scale > T(0x1p-40)) & (scale < T(0x1p40));
     any_shifted = any<T>(~ordinary);
     Vec<T> factor = ordinary ? scale : 1;
     rate = factor * F::log2e_high;

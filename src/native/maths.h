@@ -15,8 +15,10 @@ struct Format<float> {
   static constexpr float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
   static constexpr float log2e_high = 0x1.715476p0f, log2e_low = 0x1.4ae0cp-26f;
   // Good to 9.5e-8 and to 3.1e-9.
-  static constexpr float series[] = {0.0013269872f, 0.009671492f, 0.05550711f, 0.24022244f, 0.693147f, 1};
-  static constexpr float fine_series[] = {0.00015326796f, 0.0013391024f, 0.009618506f, 0.055503596f, 0.24022648f, 0.6931472f, 1};
+  static constexpr float series[] = {0.0013269872f, 0.009671492f, 0.05550711f,
+                                     0.24022244f,   0.693147f,    1};
+  static constexpr float fine_series[] = {
+      0.00015326796f, 0.0013391024f, 0.009618506f, 0.055503596f, 0.24022648f, 0.6931472f, 1};
 };
 template <>
 struct Format<double> {
@@ -26,7 +28,10 @@ struct Format<double> {
   static constexpr double ln2_high = 0x1.62e42feep-1, ln2_low = 0x1.a39ef35793c76p-33;
   static constexpr double log2e_high = 0x1.71547652b82fep0, log2e_low = 0x1.777d0ffda0d24p-56;
   static constexpr double series[] = {
-      4.4549983631048684e-10, 7.072656799362923e-09, 1.0178062256646543e-07, 1.3215442232969344e-06, 1.5252733830147138e-05, 0.00015403530442319546, 0.001333355814641675, 0.009618129107606541, 0.0555041086648216, 0.240226506959101, 0.6931471805599453, 1};
+      4.4549983631048684e-10, 7.072656799362923e-09,  1.0178062256646543e-07,
+      1.3215442232969344e-06, 1.5252733830147138e-05, 0.00015403530442319546,
+      0.001333355814641675,   0.009618129107606541,   0.0555041086648216,
+      0.240226506959101,      0.6931471805599453,     1};
   static constexpr auto& fine_series = series;
 };
 

@@ -27,7 +27,8 @@ std::vector<InstructionSet> find_instruction_sets() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     found.push_back({"avx512", &avx512_kernels});
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"avx2", &avx2_kernels});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    found.push_back({"avx2", &avx2_kernels});
 #endif
   found.push_back({"baseline", &baseline_kernels});
   return found;
@@ -73,7 +74,7 @@ class Launch {
     return *this;
   }
 
-  Tally run(Kernel Kernels::*member) {
+  Tally run(Kernel Kernels::* member) {
     Kernel kernel = in_use->kernels->*member;
     int threads = 1;
     std::optional<nb::gil_scoped_release> released;
@@ -92,17 +93,21 @@ class Launch {
   Call call_;
 };
 
-void normalise(Object x, int axis, Object temperature, Object where, bool log, Object stats, Object out) {
+void normalise(Object x, int axis, Object temperature, Object where, bool log, Object stats,
+               Object out) {
   Launch launch(x, axis, temperature, where);
   launch.options().log = log;
   launch.bind(Stats, stats).bind(Out, out).run(&Kernels::normalise);
 }
 
-void normalise_gradient(Object x, int axis, Object temperature, Object where, bool log, Object stats,
-                        Object upstream, Object out) {
+void normalise_gradient(Object x, int axis, Object temperature, Object where, bool log,
+                        Object stats, Object upstream, Object out) {
   Launch launch(x, axis, temperature, where);
   launch.options().log = log;
-  launch.bind(Stats, stats).bind(Upstream, upstream).bind(Out, out).run(&Kernels::normalise_gradient);
+  launch.bind(Stats, stats)
+      .bind(Upstream, upstream)
+      .bind(Out, out)
+      .run(&Kernels::normalise_gradient);
 }
 
 void score(Object x, int axis, Object temperature, Object where, Object labels, int64_t skip,
@@ -110,18 +115,26 @@ void score(Object x, int axis, Object temperature, Object where, Object labels, 
   Launch launch(x, axis, temperature, where);
   launch.options().skip = skip;
   launch.bind(Labels, labels).bind(Stats, stats);
-  launch.bind(LogProb, log_prob).bind(LogSumExp, logsumexp).bind(MeanLogProb, mean).run(&Kernels::score);
+  launch.bind(LogProb, log_prob)
+      .bind(LogSumExp, logsumexp)
+      .bind(MeanLogProb, mean)
+      .run(&Kernels::score);
 }
 
-void score_gradient(Object x, int axis, Object temperature, Object where, Object labels, int64_t skip,
-                    Object stats, Object log_prob, Object logsumexp, Object mean, Object factor, Object out) {
+void score_gradient(Object x, int axis, Object temperature, Object where, Object labels,
+                    int64_t skip, Object stats, Object log_prob, Object logsumexp, Object mean,
+                    Object factor, Object out) {
   Launch launch(x, axis, temperature, where);
   launch.options().skip = skip;
   launch.bind(Labels, labels).bind(Stats, stats).bind(Factor, factor).bind(Out, out);
-  launch.bind(LogProb, log_prob).bind(LogSumExp, logsumexp).bind(MeanLogProb, mean).run(&Kernels::score_gradient);
+  launch.bind(LogProb, log_prob)
+      .bind(LogSumExp, logsumexp)
+      .bind(MeanLogProb, mean)
+      .run(&Kernels::score_gradient);
 }
 
-nb::object label_loss(Object x, int axis, Object labels, int64_t skip, bool mean, Object stats, Object out) {
+nb::object label_loss(Object x, int axis, Object labels, int64_t skip, bool mean, Object stats,
+                      Object out) {
   Launch launch(x, axis, nb::none(), nb::none());
   launch.options().skip = skip;
   Tally tally = launch.bind(Labels, labels).bind(Stats, stats).run(&Kernels::score);
@@ -139,11 +152,15 @@ void cut(Object x, int axis, Object temperature, Object where, Object limits, Ob
   Launch(x, axis, temperature, where).bind_limits(limits).bind(Out, out).run(&Kernels::cut);
 }
 
-void draw(Object x, int axis, Object temperature, Object where, Object limits, Object stream, Object out) {
+void draw(Object x, int axis, Object temperature, Object where, Object limits, Object stream,
+          Object out) {
   Launch launch(x, axis, temperature, where);
   nb::object seed = stream[0], step = stream[1];
   launch.options().seed_per_row = nb::cast<bool>(stream[2]);
-  launch.bind(SeedLow, seed[0]).bind(SeedHigh, seed[1]).bind(StepLow, step[0]).bind(StepHigh, step[1]);
+  launch.bind(SeedLow, seed[0])
+      .bind(SeedHigh, seed[1])
+      .bind(StepLow, step[0])
+      .bind(StepHigh, step[1]);
   launch.bind_limits(limits).bind_draws(out).run(&Kernels::draw);
 }
 

@@ -8,6 +8,7 @@
 // Returns whether the object is a tensor.
 bool describe(nanobind::handle object, Array& array);
 
-void accept_tensors(nanobind::handle tensor_type, nanobind::tuple dtypes, nanobind::handle thread_count);
+void accept_tensors(nanobind::handle tensor_type, nanobind::tuple dtypes,
+                    nanobind::handle thread_count);
 
 int tensor_thread_count();

@@ -64,7 +64,9 @@ template <class T>
 struct Scratch {
   T* data = nullptr;
   ~Scratch() { free(data); }
-  bool reserve(int64_t count) { return data || (data = static_cast<T*>(malloc(count * sizeof(T)))); }
+  bool reserve(int64_t count) {
+    return data || (data = static_cast<T*>(malloc(count * sizeof(T))));
+  }
 };
 
 // The rows in hand, and their per-row operands.
@@ -81,7 +83,8 @@ struct Batch {
   INLINE bool has(Slot slot) const { return run.operands[slot].type != Type::absent; }
   INLINE char* address(Slot slot, int64_t index = 0, int lane = 0) const {
     const Operand& operand = run.operands[slot];
-    return has(slot) ? operand.data + (first + lane) * operand.row_step + index * operand.step : nullptr;
+    return has(slot) ? operand.data + (first + lane) * operand.row_step + index * operand.step
+                     : nullptr;
   }
 
   template <class OfRow>
@@ -136,14 +139,19 @@ struct Along : Batch<T, true> {
 
   // `spare` is room for a row, or null.
   INLINE Along(const Run& run, int64_t row, T* spare = nullptr)
-      : Batch<T, true>(run, row, 1), x(this->address(Logits)), where(this->address(Where)),
-        upstream_data(this->address(Upstream)), out(this->address(Out)),
+      : Batch<T, true>(run, row, 1),
+        x(this->address(Logits)),
+        where(this->address(Where)),
+        upstream_data(this->address(Upstream)),
+        out(this->address(Out)),
         wide_out(run.operands[Out].type == type_of<T>),
         wide_upstream(run.operands[Upstream].type == type_of<T>),
         to_next_row(run.operands[Logits].row_step),
         kept_data(out_can_keep(run) ? out : reinterpret_cast<char*>(spare)) {}
 
-  static bool out_can_keep(const Run& run) { return !same<S, void> && run.operands[Out].type == type_of<T>; }
+  static bool out_can_keep(const Run& run) {
+    return !same<S, void> && run.operands[Out].type == type_of<T>;
+  }
 
   INLINE bool masked() const { return where; }
   INLINE At at(int64_t index) const { return {index, int(lesser<int64_t>(width, length - index))}; }
@@ -165,7 +173,8 @@ struct Along : Batch<T, true> {
   }
   INLINE Vec<T> upstream(At at) const {
     if constexpr (same<S, void>) return spaced(Upstream, at);
-    else if (same<S, T> || wide_upstream) return load<T, T>(upstream_data + at.index * sizeof(T), at.count);
+    else if (same<S, T> || wide_upstream)
+      return load<T, T>(upstream_data + at.index * sizeof(T), at.count);
     else return load<T, S>(upstream_data + at.index * sizeof(S), at.count);
   }
   INLINE void write(At at, Vec<T> values) const {
@@ -241,7 +250,8 @@ struct Along : Batch<T, true> {
     Top<T, int64_t> top = {splat(-infinity<T>), 0};
     for (int64_t start = 0; start < length; start += stretch) {
       Vec<T> found = maxima(start, start + stretch);
-      if (bits_at_least(top.peak, found) != all_lanes<T>) top = {fold(found, greater<Vec<T>>), start};
+      if (bits_at_least(top.peak, found) != all_lanes<T>)
+        top = {fold(found, greater<Vec<T>>), start};
     }
     for (; top.index + width < length; top.index += width) {
       if (bits_at_least(logits({top.index, width}), top.peak)) break;
@@ -254,7 +264,8 @@ struct Along : Batch<T, true> {
   template <int N, class Of>
   INLINE Terms<T, N> sum(Of of, int64_t left_out = -1) const {
     Totals<T, N> totals;
-    auto lane_left_out = [&](int64_t index) LAMBDA { return lane_numbers<T>() == T(left_out - index); };
+    auto lane_left_out = [&](int64_t index)
+                             LAMBDA { return lane_numbers<T>() == T(left_out - index); };
     int64_t index = 0;
     for (; index + 4 * width <= length; index += 4 * width) {
       Terms<T, N> terms[4];
@@ -269,7 +280,8 @@ struct Along : Batch<T, true> {
     for (; index < length; index += width) totals.add(of(at(index)).unless(lane_left_out(index)));
     Terms<T, N> terms = totals.value();
 #pragma GCC unroll 4
-    for (int i = 0; i < N; i++) terms.term[i] = fold(terms.term[i], [](Vec<T> a, Vec<T> b) LAMBDA { return a + b; });
+    for (int i = 0; i < N; i++)
+      terms.term[i] = fold(terms.term[i], [](Vec<T> a, Vec<T> b) LAMBDA { return a + b; });
     return terms;
   }
 
@@ -282,7 +294,8 @@ struct Along : Batch<T, true> {
 
 // Copies rows between their own layout and a tile, in which a row is one lane of each vector.
 template <class E, int Width>
-OUTLINE void transpose(bool to_tile, char* tile, char* rows, const Operand& operand, int64_t length, int count) {
+OUTLINE void transpose(bool to_tile, char* tile, char* rows, const Operand& operand, int64_t length,
+                       int count) {
   int64_t step = operand.step, row_step = operand.row_step;
   for (int64_t index = 0; index < length; index++, tile += Width * sizeof(E), rows += step) {
     if (count < Width) {
@@ -291,10 +304,12 @@ OUTLINE void transpose(bool to_tile, char* tile, char* rows, const Operand& oper
       else copy_spaced<E>(rows, row_step, tile, sizeof(E), count);
     } else if (to_tile) {
 #pragma GCC unroll 16
-      for (int lane = 0; lane < Width; lane++) memcpy(tile + lane * sizeof(E), rows + lane * row_step, sizeof(E));
+      for (int lane = 0; lane < Width; lane++)
+        memcpy(tile + lane * sizeof(E), rows + lane * row_step, sizeof(E));
     } else {
 #pragma GCC unroll 16
-      for (int lane = 0; lane < Width; lane++) memcpy(rows + lane * row_step, tile + lane * sizeof(E), sizeof(E));
+      for (int lane = 0; lane < Width; lane++)
+        memcpy(rows + lane * row_step, tile + lane * sizeof(E), sizeof(E));
     }
   }
 }
@@ -314,12 +329,17 @@ struct Across : Batch<T, false> {
     if constexpr (Short) {
       read_tile(Logits, logits_tile);
       if (this->has(Upstream)) read_tile(Upstream, upstream_tile);
-      if (this->has(Where)) each([&](At at) LAMBDA { logits_tile[at.index] = under_mask(logits(at), at); });
+      if (this->has(Where))
+        each([&](At at) LAMBDA { logits_tile[at.index] = under_mask(logits(at), at); });
     }
   }
 
-  INLINE Vec<T> logits(At at) const { return Short ? logits_tile[at.index] : under_mask(spaced(Logits, at.index), at); }
-  INLINE Vec<T> upstream(At at) const { return Short ? upstream_tile[at.index] : spaced(Upstream, at.index); }
+  INLINE Vec<T> logits(At at) const {
+    return Short ? logits_tile[at.index] : under_mask(spaced(Logits, at.index), at);
+  }
+  INLINE Vec<T> upstream(At at) const {
+    return Short ? upstream_tile[at.index] : spaced(Upstream, at.index);
+  }
 
   template <class Of>
   INLINE void fill(Of of) const {
@@ -372,7 +392,8 @@ struct Across : Batch<T, false> {
           for (int i = 0; i < size; i++) totals[i % width].add(group[i]);
         } else {
           for (int i = 0; i < width; i++) {
-            totals[i].add((group[i] + group[i + width]) + (group[i + 2 * width] + group[i + 3 * width]));
+            totals[i].add((group[i] + group[i + width]) +
+                          (group[i + 2 * width] + group[i + 3 * width]));
           }
         }
       }
@@ -396,7 +417,8 @@ struct Across : Batch<T, false> {
     const Operand& operand = run.operands[slot];
     const char* from = this->address(slot, index);
     if constexpr (!Short) look_ahead(slot, index);
-    return side_by_side(operand) ? load<T, T>(from, width) : gather<T>(operand.type, from, operand.row_step, count);
+    return side_by_side(operand) ? load<T, T>(from, width)
+                                 : gather<T>(operand.type, from, operand.row_step, count);
   }
   INLINE void write(int64_t index, Vec<T> values) const {
     const Operand& operand = run.operands[Out];
@@ -406,7 +428,9 @@ struct Across : Batch<T, false> {
   }
   INLINE Vec<T> under_mask(Vec<T> values, At at) const {
     if (!this->has(Where)) return values;
-    return gather_flags<T>(this->address(Where, at.index), run.operands[Where].row_step, count) ? values : -infinity<T>;
+    return gather_flags<T>(this->address(Where, at.index), run.operands[Where].row_step, count)
+               ? values
+               : -infinity<T>;
   }
 
   OUTLINE void read_tile(Slot slot, Tile& tile) const {
@@ -414,11 +438,14 @@ struct Across : Batch<T, false> {
     if (side_by_side(operand)) {
       each([&](At at) LAMBDA { tile[at.index] = spaced(slot, at.index); });
     } else if (operand.type == type_of<T>) {
-      transpose<T, width>(true, reinterpret_cast<char*>(tile), this->address(slot), operand, length, count);
+      transpose<T, width>(true, reinterpret_cast<char*>(tile), this->address(slot), operand, length,
+                          count);
     } else {
       char halves[short_row][2 * width];
-      transpose<Half, width>(true, reinterpret_cast<char*>(halves), this->address(slot), operand, length, count);
-      each([&](At at) LAMBDA { tile[at.index] = gather<T>(operand.type, halves[at.index], 2, width); });
+      transpose<Half, width>(true, reinterpret_cast<char*>(halves), this->address(slot), operand,
+                             length, count);
+      each([&](At at)
+               LAMBDA { tile[at.index] = gather<T>(operand.type, halves[at.index], 2, width); });
     }
   }
   OUTLINE void write_tile() const {
@@ -426,11 +453,15 @@ struct Across : Batch<T, false> {
     if (side_by_side(operand)) {
       each([&](At at) LAMBDA { write(at.index, out_tile[at.index]); });
     } else if (operand.type == type_of<T>) {
-      transpose<T, width>(false, reinterpret_cast<char*>(out_tile), this->address(Out), operand, length, count);
+      transpose<T, width>(false, reinterpret_cast<char*>(out_tile), this->address(Out), operand,
+                          length, count);
     } else {
       char halves[short_row][2 * width];
-      each([&](At at) LAMBDA { scatter<T>(operand.type, halves[at.index], 2, out_tile[at.index], width); });
-      transpose<Half, width>(false, reinterpret_cast<char*>(halves), this->address(Out), operand, length, count);
+      each([&](At at) LAMBDA {
+        scatter<T>(operand.type, halves[at.index], 2, out_tile[at.index], width);
+      });
+      transpose<Half, width>(false, reinterpret_cast<char*>(halves), this->address(Out), operand,
+                             length, count);
     }
   }
 };

@@ -3,13 +3,43 @@
 
 #include <stdint.h>
 
-enum class Type : uint8_t { absent, f16, bf16, f32, f64, boolean, i8, i16, i32, i64, u8, u16, u32, u64 };
+enum class Type : uint8_t {
+  absent,
+  f16,
+  bf16,
+  f32,
+  f64,
+  boolean,
+  i8,
+  i16,
+  i32,
+  i64,
+  u8,
+  u16,
+  u32,
+  u64
+};
 
 // The operands that a kernel may have. A gradient finds its upstream values where the scores went.
 enum Slot {
-  Logits, Temperature, Where, Out, Stats, Upstream,
-  Labels, LogProb, LogSumExp, MeanLogProb, Factor,
-  Entries, Mass, Ratio, SeedLow, SeedHigh, StepLow, StepHigh,
+  Logits,
+  Temperature,
+  Where,
+  Out,
+  Stats,
+  Upstream,
+  Labels,
+  LogProb,
+  LogSumExp,
+  MeanLogProb,
+  Factor,
+  Entries,
+  Mass,
+  Ratio,
+  SeedLow,
+  SeedHigh,
+  StepLow,
+  StepHigh,
   SlotCount
 };
 

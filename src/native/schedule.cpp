@@ -81,7 +81,8 @@ void Call::merge_axes() {
   for (int at = 0; at < rank_; at++) {
     if (shape_[at] == 1) continue;
     bool even = kept > 0;
-    for_strides([&](int64_t* strides) { even = even && strides[kept - 1] == strides[at] * shape_[at]; });
+    for_strides(
+        [&](int64_t* strides) { even = even && strides[kept - 1] == strides[at] * shape_[at]; });
     if (even) shape_[kept - 1] *= shape_[at];
     else shape_[kept++] = shape_[at];
     for_strides([&](int64_t* strides) { strides[kept - 1] = strides[at]; });
@@ -99,10 +100,12 @@ void Call::merge_axes() {
       for_strides([&](int64_t* strides) { std::swap(strides[at], strides[last]); });
     }
   }
-  for (int i = 0; i < bound_count_; i++) run_.operands[bound_[i]].row_step = strides_[bound_[i]][last];
+  for (int i = 0; i < bound_count_; i++)
+    run_.operands[bound_[i]].row_step = strides_[bound_[i]][last];
   run_.row_number_step = row_numbers_[last];
   const Operand& logits = run_.operands[Logits];
-  run_.options.across = shape_[last] >= 4 && logits.row_step && std::abs(logits.row_step) < std::abs(logits.step);
+  run_.options.across =
+      shape_[last] >= 4 && logits.row_step && std::abs(logits.row_step) < std::abs(logits.step);
 }
 
 void Call::run_rows(Kernel kernel, int64_t row, int64_t stop, Tally& tally) const {
@@ -115,7 +118,8 @@ void Call::run_rows(Kernel kernel, int64_t row, int64_t stop, Tally& tally) cons
       int64_t index = rest % shape_[at];
       rest /= shape_[at];
       run.first_row += index * row_numbers_[at];
-      for (int i = 0; i < bound_count_; i++) run.operands[bound_[i]].data += index * strides_[bound_[i]][at];
+      for (int i = 0; i < bound_count_; i++)
+        run.operands[bound_[i]].data += index * strides_[bound_[i]][at];
     }
     kernel(run);
     row += run.rows;
@@ -127,7 +131,8 @@ Tally Call::execute(Kernel kernel, int threads, bool with_openmp) {
   // The pieces depend on the shape alone, so the tally does not depend on the threads.
   int64_t wanted = std::clamp<int64_t>(cost() / least_piece_cost, 1, most_pieces);
   int64_t size = (rows_ + wanted - 1) / wanted;
-  if (run_.options.across || size > widest_vector) size = (size + widest_vector - 1) / widest_vector * widest_vector;
+  if (run_.options.across || size > widest_vector)
+    size = (size + widest_vector - 1) / widest_vector * widest_vector;
   int pieces = int((rows_ + size - 1) / size);
 
   Tally tallies[most_pieces], all = {};
@@ -139,7 +144,9 @@ Tally Call::execute(Kernel kernel, int threads, bool with_openmp) {
   if (pieces == 1) {
     run_piece(0);
   } else {
-    auto call = [](void* context, int piece) { (*static_cast<decltype(run_piece)*>(context))(piece); };
+    auto call = [](void* context, int piece) {
+      (*static_cast<decltype(run_piece)*>(context))(piece);
+    };
     run_on_threads({call, &run_piece, pieces}, threads, with_openmp);
   }
   for (int piece = 0; piece < pieces; piece++) {
@@ -159,7 +166,8 @@ void advise_huge_pages([[maybe_unused]] const Array& array) {
     if (array.shape[axis] > 1) bytes = std::max(bytes, array.shape[axis] * array.strides[axis]);
   }
   if (bytes < int64_t(2 * page)) return;
-  uintptr_t start = (uintptr_t(array.data) + page - 1) & -page, stop = (uintptr_t(array.data) + bytes) & -page;
+  uintptr_t start = (uintptr_t(array.data) + page - 1) & -page,
+            stop = (uintptr_t(array.data) + bytes) & -page;
   madvise(reinterpret_cast<void*>(start), stop - start, MADV_HUGEPAGE);
 #endif
 }

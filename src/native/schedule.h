@@ -42,7 +42,10 @@ class Call {
   int64_t rows_ = 1;
   int64_t shape_[most_axes], row_numbers_[most_axes], strides_[SlotCount][most_axes];
   int bound_[SlotCount], bound_count_ = 0;
-  union { double real; int64_t integer; } numbers_[SlotCount];
+  union {
+    double real;
+    int64_t integer;
+  } numbers_[SlotCount];
 };
 
 // Asks for huge pages, as NumPy does and torch does not. Page faults dominate a large output.

@@ -24,7 +24,8 @@ struct Labelled {
       return rows.logit(lane, label[lane] = given);
     });
     skipped = Mask<T>{};
-    if (counted < rows.count) skipped = rows.of_each_row([&](int lane) LAMBDA { return T(label[lane]); }) == -2;
+    if (counted < rows.count)
+      skipped = rows.of_each_row([&](int lane) LAMBDA { return T(label[lane]); }) == -2;
   }
 };
 
@@ -47,7 +48,8 @@ struct Score {
         T part = 1 / T(rows.length);
         auto spread = rows.template sum<2>([&](At at) LAMBDA {
           Vec<T> x = rows.logits(at);
-          return Terms<T, 2>{{x == -infinity<T> ? 0 : shift(x) * part, x == -infinity<T> ? 0 : splat(T(1))}};
+          return Terms<T, 2>{
+              {x == -infinity<T> ? 0 : shift(x) * part, x == -infinity<T> ? 0 : splat(T(1))}};
         });
         live = spread.term[1];
         mean = (live > 0 ? spread.term[0] / (live * part) : 0) - log_total;
@@ -79,7 +81,8 @@ struct ScoreGradient {
     if (!labels.counted) return rows.fill([](At) LAMBDA { return Vec<T>{}; });
     Masses<T> masses(rows.get(Stats, Peak), rows.scale());
     const Shift<T>& shift = masses.shift;
-    Vec<T> excess = rows.get(Stats, Excess), live = rows.get(Stats, LiveCount), share = 1 / (1 + excess);
+    Vec<T> excess = rows.get(Stats, Excess), live = rows.get(Stats, LiveCount),
+           share = 1 / (1 + excess);
     Vec<T> at_label = shift(labels.logit), slope = shift.frozen() ? 1 : shift.scale;
 
     // The upstream gradient of each score. One that is -inf, or cannot move, passes none on.
@@ -91,7 +94,8 @@ struct ScoreGradient {
     Vec<T> per_mass = (of_total - of_label) * share / masses.unit;
     // The slope goes in once a row, unless that overflows.
     Mask<T> early = (per_mass * slope * 0 == 0) & (even * slope * 0 == 0);
-    Vec<T> late = early ? 1 : slope, factor = per_mass * (early ? slope : 1), term = even * (early ? slope : 1);
+    Vec<T> late = early ? 1 : slope, factor = per_mass * (early ? slope : 1),
+           term = even * (early ? slope : 1);
     Vec<T> ceiling = labels.skipped ? splat(-infinity<T>) : infinity<T>;  // It replaces NaN too.
     bool mend = any<T>(labels.skipped | (even != 0) | ~early);
     apart(rows.masked() || masses.any_shifted || mend, [&]() LAMBDA {
@@ -102,8 +106,10 @@ struct ScoreGradient {
       });
     });
 
-    Vec<T> p = masses(labels.logit) / masses.unit * share, not_p = at_label == 0 ? excess * share : 1 - p;
-    Vec<T> gradient = labels.logit == -infinity<T> ? 0 : (of_label * not_p + of_total * p + even) * slope;
+    Vec<T> p = masses(labels.logit) / masses.unit * share,
+           not_p = at_label == 0 ? excess * share : 1 - p;
+    Vec<T> gradient =
+        labels.logit == -infinity<T> ? 0 : (of_label * not_p + of_total * p + even) * slope;
     for (int lane = 0; lane < rows.count; lane++) {
       if (labels.label[lane] >= 0) rows.overwrite(lane, labels.label[lane], gradient[lane]);
     }

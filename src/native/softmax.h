@@ -17,7 +17,8 @@ struct Weighed {
   INLINE explicit Weighed(const Rows& rows, bool keep = false) : Weighed(rows, rows.top(), keep) {}
 
   template <class Rows, class Index>
-  INLINE Weighed(const Rows& rows, Top<T, Index> top, bool keep) : peak(top.peak), masses(peak, rows.scale()) {
+  INLINE Weighed(const Rows& rows, Top<T, Index> top, bool keep)
+      : peak(top.peak), masses(peak, rows.scale()) {
     others = apart(rows.masked() || masses.any_shifted || keep != Fine, [&]() LAMBDA {
       auto term = [&](At at) LAMBDA {
         rows.prefetch(at);

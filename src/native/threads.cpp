@@ -107,7 +107,8 @@ bool forked = false;
 int default_thread_count() {
   int count = int(std::thread::hardware_concurrency());
 #if defined(__linux__)
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) count = CPU_COUNT(&allowed);
+  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+    count = CPU_COUNT(&allowed);
 #endif
   const char* setting = std::getenv("OMP_NUM_THREADS");
   int wanted = setting ? std::atoi(setting) : 0;
@@ -120,7 +121,8 @@ void run_on_threads(const Work& work, int threads, bool with_openmp) {
   if (with_openmp && !forked) {
     using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
     static auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-    if (parallel) return parallel([](void* job) { static_cast<Job*>(job)->take_part(); }, &job, threads, 0);
+    if (parallel)
+      return parallel([](void* job) { static_cast<Job*>(job)->take_part(); }, &job, threads, 0);
   }
   pool->run(job);
 }

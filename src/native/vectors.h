@@ -45,8 +45,12 @@ using Floats = Vec<float>;
 using Doubles = Vec<double>;
 using Words = Vec<uint32_t>;
 
-struct Half { uint16_t bits; };
-struct BrainHalf { uint16_t bits; };
+struct Half {
+  uint16_t bits;
+};
+struct BrainHalf {
+  uint16_t bits;
+};
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
@@ -54,7 +58,7 @@ template <class T> constexpr Type type_of = same<T, float> ? Type::f32 : Type::f
 template <class T> constexpr T infinity = T(__builtin_inf());
 template <class T> constexpr T not_a_number = T(__builtin_nan(""));
 
-template <class T> constexpr unsigned all_lanes = (1u << lanes<T>) - 1;
+template <class T> constexpr unsigned all_lanes = (1u << lanes<T>)-1;
 
 template <class T> INLINE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T greater(T a, T b) { return a > b ? a : b; }
@@ -91,7 +95,8 @@ template <class V>
 INLINE unsigned bits_at_least(V a, V b) {
   auto mask = a >= b;
   unsigned bits = 0;
-  for (unsigned lane = 0; lane < sizeof a / sizeof a[0]; lane++) bits |= unsigned(mask[lane] & 1) << lane;
+  for (unsigned lane = 0; lane < sizeof a / sizeof a[0]; lane++)
+    bits |= unsigned(mask[lane] & 1) << lane;
   return bits;
 }
 #endif
@@ -101,12 +106,30 @@ INLINE bool any(Mask<T> flags) {
   return bits_at_least(flags ? splat(T(1)) : 0, splat(T(1)));
 }
 
+// For each set of lanes, their 32-bit words in order.
+template <class T>
+struct Packings {
+  uint8_t words[256][8] = {};
+  constexpr Packings() {
+    for (int bits = 0; bits < 256; bits++) {
+      for (int word = 0, count = 0; word < 8; word++) {
+        if (bits >> (word * 4 / sizeof(T)) & 1) words[bits][count++] = word;
+      }
+    }
+  }
+};
+
 // Writes the lanes named by `bits` side by side, and may write a whole vector.
 template <class T>
 INLINE T* pack(T* to, Vec<T> values, unsigned bits) {
 #if defined(__AVX512F__)
   if constexpr (same<T, float>) _mm512_storeu_ps(to, _mm512_maskz_compress_ps(bits, values));
   else _mm512_storeu_pd(to, _mm512_maskz_compress_pd(bits, values));
+  return to + __builtin_popcount(bits);
+#elif defined(__AVX2__)
+  static constexpr Packings<T> packings;
+  __m256i order = _mm256_cvtepu8_epi32(_mm_loadu_si64(packings.words[bits]));
+  _mm256_storeu_ps(reinterpret_cast<float*>(to), _mm256_permutevar8x32_ps(__m256(values), order));
   return to + __builtin_popcount(bits);
 #else
   if (!bits) return to;
@@ -229,7 +252,8 @@ INLINE Shorts to_brain_half(Floats values) {
 template <class T, class S>
 INLINE Vec<T> load(const char* from, int count) {
   if constexpr (same<S, Half>) return from_half(read_bytes<Shorts>(from, 2 * count));
-  else if constexpr (same<S, BrainHalf>) return Floats(widen(read_bytes<Shorts>(from, 2 * count)) << 16);
+  else if constexpr (same<S, BrainHalf>)
+    return Floats(widen(read_bytes<Shorts>(from, 2 * count)) << 16);
   else return read_bytes<Vec<T>>(from, sizeof(T) * count);
 }
 
@@ -245,8 +269,10 @@ template <class T, class S>
 INLINE void store_pair(char* to, Vec<T> first, Vec<T> second) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   if constexpr (same<S, BrainHalf>) {
-    __m256i order = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302));
-    __m256i a = _mm256_shuffle_epi8(__m256i(first), order), b = _mm256_shuffle_epi8(__m256i(second), order);
+    __m256i order =
+        _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302));
+    __m256i a = _mm256_shuffle_epi8(__m256i(first), order),
+            b = _mm256_shuffle_epi8(__m256i(second), order);
     __m256i high = _mm256_unpacklo_epi64(a, b), low = _mm256_unpackhi_epi64(a, b);
     // The average's top bit is the carry of rounding to even. Saturation keeps a NaN one.
     __m256i tie = (high & _mm256_set1_epi16(1)) | _mm256_set1_epi16(0x7ffe);
@@ -263,9 +289,11 @@ template <class T>
 INLINE Mask<T> load_flags(const char* from, int count) {
   auto flags = read_bytes<Lanes<uint8_t, T>>(from, count);
 #if defined(__AVX512F__)
-  if constexpr (same<T, float>) return Mask<T>(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(flags))) != 0;
+  if constexpr (same<T, float>)
+    return Mask<T>(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(flags))) != 0;
 #elif defined(__AVX2__)
-  if constexpr (same<T, float>) return Mask<T>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(flags)))) != 0;
+  if constexpr (same<T, float>)
+    return Mask<T>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(flags)))) != 0;
 #endif
   return __builtin_convertvector(flags, Mask<T>) != 0;
 }

@@ -64,7 +64,7 @@ def captured(backend):
 
 
 @libraries
-@each(CALLS)
+@each(CALLS, without=["linear_loss"])  # CuPy cannot capture a matrix product
 def test_a_captured_call_follows_new_logits(backend, library, name):
     x, options = backend.asarray(normal(*SHAPE)), options_on(backend.asarray)
     later = backend.asarray(normal(*SHAPE, seed=1))

@@ -253,6 +253,10 @@ class Backend:
         ranked = self.xp.flip(self.xp.sort(values, axis=-1, stable=False), axis=-1)
         return ranked if count is None else ranked[..., :count]
 
+    def count(self, flags: Array) -> Array:
+        """How many are set along the last axis, which stays."""
+        return self.xp.sum(self.xp.astype(flags, self.index_dtype(flags)), axis=-1, keepdims=True)
+
     def among_first(self, flags: Array, count: Array) -> Array:
         """True up to the `count`th set flag along the last axis, and False at any later one."""
         return self.running_sum(self.xp.astype(flags, count.dtype)) <= count
@@ -269,15 +273,15 @@ class Backend:
         pieces = [function(values[at : min(at + size, length)]) for at in range(0, length, size)]
         return self.xp.concat(pieces, axis=-1)
 
-    def map_projected(self, projection: "Projection") -> tuple[Array, ...]:
-        """Join `projection.terms` of each chunk of tokens. Derivatives should recompute a chunk."""
+    def map_projected(self, projection: "Projection") -> Array:
+        """Join `projection.losses` of each chunk of tokens, or add them up if they are `summed`.
+
+        Derivatives should not keep the chunks' logits.
+        """
         tokens, size = projection.hidden.shape[0], projection.chunk_size
         starts = range(0, max(tokens, 1), size)
-        chunks = [projection.chunk(at, min(at + size, tokens)).terms(self) for at in starts]
-        return tuple(
-            None if parts[0] is None else self.xp.concat(parts, axis=0)
-            for parts in zip(*chunks, strict=True)
-        )
+        chunks = [projection.chunk(at, min(at + size, tokens)).losses(self) for at in starts]
+        return self.xp.concat(chunks, axis=0)
 
     def matmul_dtype(self, like: Array, *dtypes: DType) -> DType:
         return self.xp.result_type(*dtypes)

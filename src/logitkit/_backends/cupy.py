@@ -7,7 +7,6 @@ import array_api_compat.cupy
 import cupy
 
 from .._kernels import triton
-from .._kernels.launched import Launched
 from .._primitives import DEFINITIONS, Primitives
 from .._types import Array, Rows
 from .base import frozen_draw
@@ -36,11 +35,7 @@ class _Memory:
         return cupy.ndarray(shape, dtype)
 
 
-class _TritonKernels(triton.OnTriton, Launched):
-    pass
-
-
-_TRITON = _TritonKernels(_Memory(), cupy)
+_TRITON = triton.OnTriton(_Memory(), cupy)
 
 
 class CuPyBackend(NumPyDtypes):

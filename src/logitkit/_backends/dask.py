@@ -101,7 +101,9 @@ class DaskBackend(SplitBackend, NumPyDtypes):
 
     def positions(self, like: Array, axis: int) -> Array:
         indices = da.arange(like.shape[axis], dtype=np.int64, chunks=(like.chunks[axis],))
-        return indices[tuple(slice(None) if a == axis else None for a in range(like.ndim))]
+        indices = indices[tuple(slice(None) if a == axis else None for a in range(like.ndim))]
+        # Chunked like `like`, so that what is compared with them is no larger than a chunk.
+        return da.broadcast_to(indices, like.shape, chunks=like.chunks)
 
     def max(self, values: Array, axis: int) -> Array:
         return _reduce(functools.partial(np.max, initial=-np.inf), values, axis, values.dtype)

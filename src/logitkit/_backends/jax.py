@@ -14,6 +14,7 @@ from .._kernels import xla
 from .._primitives import Primitives
 from .._types import Array, DType, Limits, Rows, Stream, Words
 from .base import frozen_draw, settings
+from .jax_linear import map_projected
 from .numpy import NumPyDtypes
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Part of the key of every jit cache, the caller's too, so the two paths never share a trace.
-portable_traces = jax.make_user_context(False)  # type: ignore[no-untyped-call]
+portable_traces = jax.make_user_context(False)
 _tracing = threading.local()
 
 
@@ -149,37 +150,14 @@ class JaxBackend(NumPyDtypes):
         joined = jnp.moveaxis(pieces, 0, -2)
         return joined.reshape(*joined.shape[:-2], -1)[..., :length]
 
-    def map_projected(self, projection: "Projection") -> tuple[Array, ...]:
-        spec = tuple(jax.typeof(projection.hidden).sharding.spec)[:1]
-        return _left_to_compiler(self._scan_projected, spec, projection)
-
-    def _scan_projected(self, projection: "Projection") -> tuple[Array, ...]:
-        tokens, size = projection.hidden.shape[0], projection.chunk_size
-        if tokens <= size:
-            return projection.terms(self)
-        # The scan sums the gradients of what it closes over in their own dtype.
-        dtype = projection.weight.dtype
-        layer = (projection.weight, projection.bias)
-        layer = jax.tree.map(lambda array: array.astype(self.compute_dtype(dtype)), layer)
-        # A chunk of neighbouring tokens could lie on one device, and leave the others idle.
-        order = "F" if xla.may_be_sharded() else "C"
-
-        @functools.partial(jax.checkpoint, prevent_cse=False)  # type: ignore[attr-defined]
-        def terms_of(per_token: dict[str, Array]) -> tuple[Array, ...]:
-            weight, bias = jax.tree.map(lambda array: array.astype(dtype), layer)
-            return projection._replace(weight=weight, bias=bias, **per_token).terms(self)  # type: ignore[arg-type]
-
-        def in_chunks(array: Array) -> Array:
-            padded = jnp.pad(array, ((0, -tokens % size), (0, 0)))
-            return padded.reshape(-1, size, array.shape[1], order=order)
-
-        chunks = jax.lax.map(terms_of, jax.tree.map(in_chunks, projection.per_token()))
-        return jax.tree.map(lambda terms: terms.reshape(-1, 1, order=order)[:tokens], chunks)
+    def map_projected(self, projection: "Projection") -> Array:
+        spec = () if projection.summed else tuple(jax.typeof(projection.hidden).sharding.spec)[:1]
+        return _left_to_compiler(functools.partial(map_projected, self), spec, projection)
 
     def threefry(self, *words: Array) -> tuple[Array, Array]:
         # The same cipher as JAX's own generator, which compiles far faster than the unrolled one.
         # Adding this broadcasts the words, along vmap's axes too, which the primitive needs.
-        zeros = functools.reduce(jnp.bitwise_and, words, np.int32(0))
+        zeros = sum(word & 0 for word in words)
         unsigned = [(word + zeros).astype(jnp.uint32) for word in words]
         a, b = jax.extend.random.threefry2x32_p.bind(*unsigned)
         return a.astype(jnp.int32), b.astype(jnp.int32)
@@ -220,7 +198,7 @@ def _has_x64() -> bool:
 
 
 def _is_typed_key(array: Array) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _is_batched(array: Array) -> bool:

@@ -75,10 +75,10 @@ class NumPyDtypes(Backend):
 class NumPyBackend(NumPyDtypes):
     def __init__(self) -> None:
         self.library = "numpy"
-        self._cpu = cpu.OnCpu(cpu.native, np)
+        self._cpu = cpu.OnCpu(np)
 
     @functools.cached_property
-    def xp(self) -> Any:  # type: ignore[override]
+    def xp(self) -> Any:
         # On first use, because it takes longer to import than all of logitkit.
         import array_api_compat.numpy
 
@@ -114,6 +114,9 @@ class NumPyBackend(NumPyDtypes):
         if count is not None:
             values = np.partition(values, -count, axis=-1)[..., -count:]
         return super().largest(values, None)
+
+    def count(self, flags: Array) -> Array:
+        return flags.sum(-1, keepdims=True, dtype=np.int64)
 
     def fresh_words(self, generator: Any, like: Array) -> Words:
         if generator is None:

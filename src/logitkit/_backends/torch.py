@@ -159,7 +159,7 @@ class TorchBackend(Backend):
     def largest(self, values: Array, count: int | None) -> Array:
         return values.sort(descending=True).values if count is None else values.topk(count).values
 
-    def map_projected(self, projection: "Projection") -> tuple[Array, ...]:
+    def map_projected(self, projection: "Projection") -> Array:
         exporting = torch.compiler.is_compiling() and _recording()
         if exporting or _transforming() or not torch_glue.all_plain(*projection):
             return super().map_projected(projection)

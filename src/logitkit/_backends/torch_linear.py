@@ -1,4 +1,4 @@
-"""Recomputing chunks of logits in PyTorch, as operators that a compiler does not unroll."""
+"""Chunks of logits in PyTorch, as an operator that a compiler does not unroll."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,54 +7,83 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._linear import Projection
+from .._linear import PER_TOKEN, Projection
 from .base import Backend
 from .torch import TORCH
 
-_DIFFERENTIABLE = 5  # The fields of a Projection that come first.
-_TENSORS = 8
-_FIELDS = (
-    "Tensor hidden, Tensor weight, Tensor? bias, Tensor? temperature, Tensor? class_weight, "
-    "Tensor labels, Tensor? masks, Tensor? mask_of_token, bool smoothed, bool z_loss, "
-    "SymInt chunk_size"
+_ARRAYS = Projection._fields[:-2]
+_LAYER = ("hidden", "weight", "bias")
+_SCHEMA = (
+    f"({', '.join(f'Tensor? {name}' for name in _ARRAYS)}, SymInt chunk_size, bool summed, "
+    "bool[] wanted, Tensor? upstream) -> Tensor[]"
 )
 
 
-def map_projected(projection: Projection) -> tuple[Tensor | None, ...]:
-    terms = _terms(*projection)
-    return (
-        terms[0],
-        terms[1] if projection.smoothed else None,
-        terms[2] if projection.z_loss else None,
-    )
+def map_projected(projection: Projection) -> Tensor:
+    # A sum's gradients are taken now, which saves computing the logits again.
+    early = projection.summed and torch.is_grad_enabled()
+    wanted = [early and array is not None and array.requires_grad for array in projection[:-2]]
+    return _project(*projection, wanted, None)[0]
 
 
-def _chunks(projection: Projection) -> Iterator[tuple[slice, Projection, Tensor, Tensor]]:
-    """Each chunk with its inputs and logits. The logits share one buffer, to spare page faults."""
+def _new_results(*arguments: Any) -> list[Tensor]:
+    """The losses, and each wanted gradient. Half precision is added up in float32."""
+    projection, wanted = Projection(*arguments[:-2]), arguments[-2]
+    hidden, dtype = projection.hidden, TORCH.compute_dtype(projection.hidden.dtype)
+    shapes = [(1 if projection.summed else hidden.shape[0], 1)]
+    shapes += [array.shape for array, flag in zip(arguments, wanted, strict=False) if flag]
+    return [hidden.new_zeros(shape, dtype=dtype) for shape in shapes]
+
+
+@torch.library.custom_op("logitkit::project", mutates_args=(), schema=_SCHEMA)
+def _project(*arguments: Any) -> list[Tensor]:
+    *fields, wanted, upstream = [a.detach() if isinstance(a, Tensor) else a for a in arguments]
+    projection, (result, *gradients) = Projection._make(fields), _new_results(*arguments)
+    names = [name for name, flag in zip(_ARRAYS, wanted, strict=True) if flag]
+    sums, losses = dict(zip(names, gradients, strict=True)), result.new_empty(len(fields[0]), 1)
+    upstream = (torch.ones_like(losses) if upstream is None else upstream).expand_as(losses)
+    for tokens, chunk, logits in _chunks(projection):
+        if sums:
+            own = {name: sums[name][tokens if name in PER_TOKEN else ...] for name in sums}
+            losses[tokens] = _add_gradients(chunk, logits, upstream[tokens], own)
+        else:
+            losses[tokens] = chunk.losses_of(TORCH, logits)
+    return [result.copy_(TORCH.sum(losses, 0) if projection.summed else losses), *gradients]
+
+
+def _chunks(projection: Projection) -> Iterator[tuple[slice, Projection, Tensor]]:
+    """Each chunk with its logits. The logits share one buffer, to spare page faults."""
     weight, tokens, size = projection.weight, projection.hidden.shape[0], projection.chunk_size
     buffer = weight.new_empty(min(size, tokens), weight.shape[0])
     for start in range(0, tokens, size):
         chunk = projection.chunk(start, start + size)
-        inputs = chunk.inputs(TORCH)
-        logits = torch.mm(inputs, weight.T, out=buffer[: len(inputs)])
+        chunk = chunk._replace(hidden=chunk.inputs(TORCH))
+        logits = torch.mm(chunk.hidden, weight.T, out=buffer[: len(chunk.hidden)])
         if chunk.bias is not None:
             logits += chunk.bias
-        yield slice(start, start + size), chunk, inputs, logits
+        yield slice(start, start + size), chunk, logits
 
 
-def _new_terms(hidden: Tensor, *_: Any) -> Tensor:
-    return hidden.new_zeros((3, hidden.shape[0], 1), dtype=TORCH.compute_dtype(hidden.dtype))
-
-
-@torch.library.custom_op("logitkit::linear_terms", mutates_args=(), schema=f"({_FIELDS}) -> Tensor")
-def _terms(*fields: Any) -> Tensor:
-    result = _new_terms(*fields)
-    with torch.no_grad():
-        for tokens, chunk, _, logits in _chunks(Projection(*fields)):
-            for joined, term in zip(result, chunk.terms_of(TORCH, logits), strict=True):
-                if term is not None:
-                    joined[tokens] = term
-    return result
+def _add_gradients(
+    chunk: Projection, logits: Tensor, upstream: Tensor, sums: dict[str, Tensor]
+) -> Tensor:
+    """Return the chunk's losses. The layer's gradients are by hand, so as to add in place."""
+    with _with_autograd():
+        logits = logits.detach().requires_grad_()
+        options = {n: getattr(chunk, n).detach().requires_grad_() for n in sums if n not in _LAYER}
+        losses = chunk._replace(**options).losses_of(TORCH, logits)
+        leaves = [logits, *options.values()]
+        of_logits, *rest = torch.autograd.grad(losses, leaves, upstream, materialize_grads=True)
+    for name, gradient in zip(options, rest, strict=True):
+        sums[name] += gradient
+    if "bias" in sums:
+        sums["bias"] += of_logits.sum(0, dtype=losses.dtype)
+    for name, a, b in (("hidden", of_logits, chunk.weight), ("weight", of_logits.T, chunk.hidden)):
+        if name in sums and sums[name].dtype == a.dtype:
+            sums[name].addmm_(a, b)
+        elif name in sums:
+            sums[name] += a @ b
+    return losses.detach()
 
 
 @contextlib.contextmanager
@@ -69,80 +98,35 @@ def _with_autograd() -> Iterator[None]:
         yield
 
 
-def _vjp(terms: Any, upstream: Tensor, inputs: list[Tensor], again: bool) -> tuple[Tensor, ...]:
-    pairs = [pair for pair in zip(terms, upstream, strict=True) if pair[0] is not None]
-    results, given = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
-    return torch.autograd.grad(results, inputs, given, create_graph=again, materialize_grads=True)
+def _keep(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[: len(_ARRAYS)], *output[1:])
+    ctx.settings = inputs[len(_ARRAYS) : -2]
 
 
-def _new_gradients(upstream: Tensor, wanted: list[bool], *fields: Any) -> list[Tensor]:
-    return [
-        field.new_empty(field.shape) for field, flag in zip(fields, wanted, strict=False) if flag
-    ]
-
-
-@torch.library.custom_op(
-    "logitkit::linear_gradients",
-    mutates_args=(),
-    schema=f"(Tensor upstream, bool[] wanted, {_FIELDS}) -> Tensor[]",
-)
-def _gradients(upstream: Tensor, wanted: list[bool], *fields: Any) -> list[Tensor]:
-    projection = Projection(*[f.detach() if isinstance(f, Tensor) else f for f in fields])
-    # Half precision is summed over the chunks in float32. A token's own gradient is not a sum.
-    sums = {
-        name: field.new_zeros(
-            field.shape, dtype=field.dtype if name == "hidden" else upstream.dtype
-        )
-        for name, field, flag in zip(Projection._fields, projection, wanted, strict=False)
-        if flag
-    }
-    options = [name for name in ("temperature", "class_weight") if name in sums]
-    for tokens, chunk, inputs, logits in _chunks(projection):
-        with _with_autograd():
-            leaves = [
-                t.detach().requires_grad_() for t in (logits, *(getattr(chunk, n) for n in options))
-            ]
-            chunk = chunk._replace(**dict(zip(options, leaves[1:], strict=True)))
-            terms = chunk.terms_of(TORCH, leaves[0])
-            of_logits, *of_options = _vjp(terms, upstream[:, tokens], leaves, False)
-        for name, gradient in zip(options, of_options, strict=True):
-            sums[name][tokens if name == "temperature" else ...] += gradient
-        if "hidden" in sums:
-            torch.mm(of_logits, projection.weight, out=sums["hidden"][tokens])
-        if "bias" in sums:
-            sums["bias"] += of_logits.sum(0, dtype=upstream.dtype)
-        if "weight" in sums and inputs.dtype == upstream.dtype:
-            sums["weight"].addmm_(of_logits.T, inputs)
-        elif "weight" in sums:
-            sums["weight"] += of_logits.T @ inputs
-        del terms, of_logits
-    return [total.to(getattr(projection, name).dtype) for name, total in sums.items()]
-
-
-def _keep(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:_TENSORS])
-    ctx.settings = inputs[_TENSORS:]
-
-
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    fields, wanted = (
-        [*ctx.saved_tensors, *ctx.settings],
-        list(ctx.needs_input_grad[:_DIFFERENTIABLE]),
-    )
+def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
+    saved, upstream = ctx.saved_tensors, upstreams[0]
+    arrays, early = saved[: len(_ARRAYS)], saved[len(_ARRAYS) :]
+    wanted = list(ctx.needs_input_grad[: len(_ARRAYS)])
     if torch.is_grad_enabled():
         # A gradient that will be differentiated has to keep every chunk.
-        fields[:_DIFFERENTIABLE] = [
-            f if f is None else f.view_as(f) for f in fields[:_DIFFERENTIABLE]
-        ]
-        leaves = [field for field, flag in zip(fields, wanted, strict=False) if flag]
-        found = iter(
-            _vjp(Backend.map_projected(TORCH, Projection(*fields)), upstream, leaves, True)
+        arrays = [a.view_as(a) if flag else a for a, flag in zip(arrays, wanted, strict=True)]
+        losses = Backend.map_projected(TORCH, Projection(*arrays, *ctx.settings))
+        leaves = [array for array, flag in zip(arrays, wanted, strict=True) if flag]
+        found: Any = torch.autograd.grad(
+            losses, leaves, upstream.expand_as(losses), create_graph=True, materialize_grads=True
         )
+    elif early:
+        found = [gradient * upstream.reshape(()) for gradient in early]
     else:
-        found = iter(_gradients(upstream, wanted, *fields))
-    return tuple(next(found) if flag else None for flag in ctx.needs_input_grad)
+        found = _project(*arrays, *ctx.settings, wanted, upstream)[1:]
+    found = iter(found)
+    gradients = [
+        next(found).to(a.dtype) if f else None for a, f in zip(arrays, wanted, strict=True)
+    ]
+    return (*gradients, None, None, None, None)
 
 
-_terms.register_fake(_new_terms)
-_gradients.register_fake(_new_gradients)
-_terms.register_autograd(_backward, setup_context=_keep)
+_project.register_fake(_new_results)
+_project.register_autograd(_backward, setup_context=_keep)

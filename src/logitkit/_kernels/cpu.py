@@ -15,6 +15,8 @@ LONGEST_ROW = 2**31 - 1
 
 
 class OnCpu(Launched):
+    launcher = native
+
     @property
     def name(self) -> str:
         return f"cpu-{native.instruction_set()}"

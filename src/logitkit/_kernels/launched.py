@@ -60,8 +60,10 @@ def resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
 class Launched(Primitives):
     """For libraries that allocate as NumPy does and take no derivatives."""
 
-    def __init__(self, launcher: Launcher, library: Any) -> None:
-        self.launcher, self.library = launcher, library
+    launcher: Launcher
+
+    def __init__(self, library: Any) -> None:
+        self.library = library
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: DType) -> Array:
         return self.library.empty(shape, dtype)

@@ -106,8 +106,9 @@ class TorchKernels(Launched):
         return super().cut(rows, limits) if all_plain(*limits) else DEFINITIONS.cut(rows, limits)
 
     def draw(self, rows: Rows, limits: Limits | None, stream: Any, count: int) -> Array:
-        plain = all_plain(*(limits or ()), *stream.seed, *stream.step)
-        return (super() if plain else DEFINITIONS).draw(rows, limits, stream, count)
+        if all_plain(*(limits or ()), *stream.seed, *stream.step):
+            return super().draw(rows, limits, stream, count)
+        return DEFINITIONS.draw(rows, limits, stream, count)
 
 
 def _save(ctx: Any, kernels: TorchKernels, rows: Rows, *tensors: Tensor | None) -> None:
@@ -154,7 +155,7 @@ class _Normalise(torch.autograd.Function):
         return kernels.normalise_directly(rows, ctx.log, dtype, stats)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         kernels, rows, (stats,) = _restore(ctx)
         if _needs_definitions(rows.x, [upstream]):
             return _differentiate(
@@ -201,7 +202,7 @@ class _LabelLoss(torch.autograd.Function):
         return None if ctx.factor is None else out
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         kernels, rows, (labels, stats) = _restore(ctx)
         _, x, axis, _, _ = rows
         if _needs_definitions(x, [upstream]):
@@ -224,7 +225,7 @@ class _LabelLoss(torch.autograd.Function):
 class _CpuKernels(TorchKernels, cpu.OnCpu):
     def filtered(self, rows: Rows, limits: Limits | None) -> Array:
         direct = not _tracked(rows.x) and all_plain(*(limits or ()))
-        return (super() if direct else DEFINITIONS).filtered(rows, limits)
+        return super().filtered(rows, limits) if direct else DEFINITIONS.filtered(rows, limits)
 
 
 class _TritonKernels(OnTriton, TorchKernels):
@@ -232,6 +233,6 @@ class _TritonKernels(OnTriton, TorchKernels):
 
 
 TRITON = _TritonKernels(torch_memory.MEMORY, torch)
-CPU = None if cpu.native is None else _CpuKernels(cpu.native, torch)
+CPU = None if cpu.native is None else _CpuKernels(torch)
 if cpu.native is not None:
     cpu.native.accept_tensors(Tensor, (*_FLOATS, *INTEGERS, torch.bool), torch.get_num_threads)

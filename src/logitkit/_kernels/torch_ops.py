@@ -148,7 +148,9 @@ def _limit_operands(rows: Rows, limits: Limits | None) -> tuple[Tensor | None, .
 
 
 class _Compiled(Launched):
-    name = "compiled"
+    @property
+    def name(self) -> str:
+        return "compiled"
 
     def normalise_directly(self, rows: Rows, log: bool, dtype: DType, stats: Array = None) -> Array:
         return _normalise(*_operands(rows), log, dtype)[0]
@@ -174,4 +176,4 @@ class _Compiled(Launched):
         return _draw(*_operands(rows), count, stream.seed_per_row, words, *limited)
 
 
-COMPILED = _Compiled(None, torch)  # type: ignore[arg-type]
+COMPILED = _Compiled(torch)

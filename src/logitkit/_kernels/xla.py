@@ -26,15 +26,22 @@ def may_be_sharded() -> bool:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def accurate_sum(values: Array, axis: int) -> Array:
     """XLA's own sum adds long runs in order, and can be 20 units in the last place off."""
+    return _folded_sum(values, axis, _split_sum)
+
+
+def _plain_sum(values: Array, axis: int) -> Array:
+    return values.sum(axis, keepdims=True, dtype=values.dtype)
+
+
+def _folded_sum(values: Array, axis: int, add: Callable[[Array, int], Array] = _plain_sum) -> Array:
+    """First add the eighths in pairs, a step that XLA fuses with what makes `values`."""
     length = values.shape[axis]
     if may_be_sharded() or not isinstance(length, int) or length < 256:
-        return _split_sum(values, axis)
-    # One pass adds eighths in pairs, and leaves an eighth of the work. Sharded, slices would move.
-    size = length // 8
-    *parts, rest = lax.split(values, (*[size] * 8, length % 8), axis)
+        return add(values, axis)  # Slices of a sharded axis would move between devices.
+    *parts, rest = lax.split(values, (*[length // 8] * 8, length % 8), axis)
     while len(parts) > 1:
         parts = [a + b for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return _split_sum(parts[0], axis) + rest.sum(axis, keepdims=True)
+    return add(parts[0], axis) + _plain_sum(rest, axis)
 
 
 def _split_sum(values: Array, axis: int) -> Array:
@@ -62,24 +69,25 @@ def among_first(backend: "Backend", flags: Array, count: Array) -> Array:
 
 
 def _bisect(x: Array, keeps: Callable[[Array], Array]) -> Array:
-    """The least float `t` that `keeps(t)`, found bit by bit."""
-    bits = x.dtype.itemsize * 8
-    unsigned = jnp.dtype(f"uint{bits}")
-    sign = jnp.asarray(1 << (bits - 1), unsigned)
+    """The least float `t` in each row's range that `keeps(t)`, or else the row's maximum."""
+    integer = jnp.dtype(f"int{x.dtype.itemsize * 8}")
+
+    def ordered(bits: Array) -> Array:
+        """Maps a float's bits to an integer in the floats' order, and back."""
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(integer).max, bits)
 
     def as_float(rank: Array) -> Array:
-        return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), x.dtype)
+        return lax.bitcast_convert_type(ordered(rank), x.dtype)
 
-    def narrow(step: Array, rank: Array) -> Array:
-        bit = sign >> step.astype(unsigned)
-        trial = rank | (bit - 1)
-        threshold = as_float(trial)
-        # The bit patterns beyond the infinities are NaN.
-        low_enough = jnp.where(jnp.isnan(threshold), trial > sign, keeps(threshold))
-        return jnp.where(low_enough, rank, rank | bit)
+    def narrow(bounds: tuple[Array, ...]) -> tuple[Array, ...]:
+        low, high = bounds
+        middle = (low & high) + ((low ^ high) >> 1)
+        low_enough = keeps(as_float(middle)) | (low >= high)
+        return jnp.where(low_enough, low, middle + 1), jnp.where(low_enough, middle, high)
 
-    start = jnp.zeros_like(x[..., :1], dtype=unsigned)
-    return as_float(lax.fori_loop(0, bits, narrow, start))
+    extremes = x.min(-1, keepdims=True), x.max(-1, keepdims=True)
+    bounds = tuple(ordered(lax.bitcast_convert_type(value, integer)) for value in extremes)
+    return as_float(lax.while_loop(lambda b: jnp.any(b[0] < b[1]), narrow, bounds)[1])
 
 
 def _bisected_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
@@ -92,7 +100,7 @@ def _bisected_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
     floor, ties = jnp.full_like(x[..., :1], -inf), entries
 
     def count(flags: Array) -> Array:
-        return flags.sum(-1, keepdims=True, dtype=index)
+        return _folded_sum(flags.astype(index), rows.axis)
 
     if limits.entries is not None:
         floor = _bisect(x, lambda threshold: count(x > threshold) < entries)
@@ -112,10 +120,8 @@ def _bisected_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
         side = summed(jnp.where((x > threshold) == from_head, masses, 0))
         return jnp.where(from_head, hold * total - side, side - leave * total)
 
-    peak = x.max(-1, keepdims=True)
-    quick = functools.partial(jnp.sum, axis=-1, keepdims=True)
+    quick = functools.partial(_folded_sum, axis=rows.axis)
     found = _bisect(x, lambda threshold: shortfall(threshold, quick) > 0)
-    found = jnp.where(found < peak, found, peak)
     each = jnp.where(x == found, masses, 0).max(-1, keepdims=True)
     missing = shortfall(found, lambda values: accurate_sum(values, rows.axis))
     needed = jnp.clip(jnp.ceil(missing / jnp.where(each > 0, each, 1)), 1, 2**30).astype(index)
@@ -124,7 +130,9 @@ def _bisected_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
 
 
 class XlaPrimitives(Primitives):
-    name = "xla"
+    @property
+    def name(self) -> str:
+        return "xla"
 
     def cut(self, rows: Rows, limits: Limits) -> Array:
         return cut.cut(rows, limits, _bisected_boundary)

@@ -10,7 +10,9 @@ class Primitives:
     All take aligned `Rows`, and are differentiable where the result is a float.
     """
 
-    name = "definitions"
+    @property
+    def name(self) -> str:
+        return "definitions"
 
     def normalise(self, rows: Rows, log: bool, dtype: DType) -> Array:
         """softmax, or log_softmax."""

@@ -60,7 +60,7 @@ def prefix(rows: Rows, floor: Array, ties: Array) -> Array:
     """The entries above `floor`, and the first `ties` of those equal to it."""
     backend, xp = rows.backend, rows.backend.xp
     tied = rows.x == floor
-    if backend.readable(ties) and xp.all(xp.count_nonzero(tied, axis=-1, keepdims=True) <= ties):
+    if backend.readable(ties) and xp.all(backend.count(tied) <= ties):
         return rows.x >= floor
     return (rows.x > floor) | (tied & backend.among_first(tied, ties))
 
@@ -87,16 +87,20 @@ def sorted_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
         masses = xp.exp(shift(rows._replace(x=xp.astype(ranked, wide)))[0])
         if entries is not None:
             masses = xp.where(kept, masses, 0.0)
-        # An entry stays while those before it fall short. Weighing them against those from it
-        # onwards, each summed from its own end, keeps the accuracy of the smaller.
-        before = backend.running_sum(masses) - masses
-        onwards = xp.flip(backend.running_sum(xp.flip(masses, axis=-1)), axis=-1)
         mass = as_array(rows, limits.mass, wide)
-        hold, leave = mass_split(mass)
-        kept = kept & ((before * leave < onwards * hold) | (mass >= 1))
-    index = backend.index_dtype(ranked)
-    count = xp.sum(xp.astype(kept, index), axis=-1, keepdims=True, dtype=index)
+        kept = kept & (_falls_short(rows, masses, mass) | (mass >= 1))
+    count = backend.count(kept)
     count = xp.broadcast_to(xp.where(count < 1, 1, count), (*ranked.shape[:-1], 1))
     floor = backend.pick(ranked, count - 1, rows.axis)
-    above = xp.sum(xp.astype(ranked > floor, index), axis=-1, keepdims=True, dtype=index)
-    return floor, count - above
+    return floor, count - backend.count(ranked > floor)
+
+
+def _falls_short(rows: Rows, masses: Array, mass: Array) -> Array:
+    """Whether the ranked entries before each one hold less than the share `mass`."""
+    backend, xp = rows.backend, rows.backend.xp
+    hold, leave = mass_split(mass)
+    onwards = xp.flip(backend.running_sum(xp.flip(masses, axis=-1)), axis=-1)
+    if masses.dtype != xp.float32:
+        return onwards > leave * onwards[..., :1]
+    # In float32, only summing each side from its own end keeps the accuracy of the smaller.
+    return (backend.running_sum(masses) - masses) * leave < onwards * hold

@@ -6,8 +6,9 @@ import os
 import subprocess
 from typing import TYPE_CHECKING, Any
 
+from ..launched import Launched, Launcher
+
 if TYPE_CHECKING:
-    from .launcher import TritonLauncher
     from .plan import Memory
 
 SETTING = "LOGITKIT_TRITON"
@@ -41,16 +42,18 @@ def runs_on(memory: "Memory", device: int) -> bool:
     return target.backend == "cuda" and target.arch >= _OLDEST_CARD
 
 
-class OnTriton:
-    """Makes a `Launched` class run the Triton kernels, which it imports on first use."""
+class OnTriton(Launched):
+    """Runs the Triton kernels, which it imports on first use."""
 
-    name = "triton"
+    @property
+    def name(self) -> str:
+        return "triton"
 
     def __init__(self, memory: "Memory", library: Any) -> None:
         self.memory, self.library = memory, library
 
     @functools.cached_property
-    def launcher(self) -> "TritonLauncher":
+    def launcher(self) -> Launcher:  # type: ignore[override]
         from .launcher import TritonLauncher
 
         return TritonLauncher(self.memory)

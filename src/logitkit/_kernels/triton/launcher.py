@@ -22,6 +22,10 @@ def _inverted(temperature: PerRow) -> PerRow:
     return math.inf if temperature < TINY.value else max(1 / temperature, TINY.value)
 
 
+def _with_last_axis(operand: Any) -> Any:
+    return operand[..., None] if hasattr(operand, "shape") else operand
+
+
 class TritonLauncher:
     def __init__(self, memory: plan.Memory) -> None:
         self.memory, self.launch = memory, functools.partial(plan.launch, memory)
@@ -103,7 +107,7 @@ class TritonLauncher:
             blocks = self._summaries(tiles, axis, rows, None, False)
         given, shape = [*rows, blocks, *stream.seed, *stream.step], resized(x.shape, axis, 1)
         if count > 1:
-            given = [each[..., None] if hasattr(each, "shape") else each for each in given]
+            given = list(map(_with_last_axis, given))
             shape += (count,)
         tiles, out = tiling.for_draws(length), out.reshape(shape)
         self.launch(draw.draw, tiles, axis, out, *given, count, flags=(stream.seed_per_row,))

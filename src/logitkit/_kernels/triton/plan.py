@@ -7,7 +7,7 @@ than Triton's own dispatch, and lets it name the stream.
 import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -30,7 +30,7 @@ _TYPES = {"bool": "u8", "bfloat16": "bf16"} | {
 }
 
 
-class Memory(Protocol):
+class Memory(Hashable, Protocol):
     """What launching needs of an array library."""
 
     def layout(self, array: Array) -> Layout: ...
@@ -111,6 +111,7 @@ def _loaded(kernel: Any, slots: Any, constants: Any, warps: int, device: int) ->
 
 
 def build(kernel: Any, slots: Any, constants: Any, warps: int, target: Any) -> Any:
+    fixed: dict[tuple[int, ...], Any]
     fixed = {(len(slots) + at,): value for at, value in enumerate(constants)}
     hints = {}
 

@@ -4,13 +4,13 @@ An operand is None, a `(number,)`, or `(pointer, step along a row, *batch stride
 batch axis first. A tile is a stretch of some neighbouring rows, and its `SHAPE` is as in `Tiling`.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
-Operand = tl.tuple
-Values = tl.tensor
+Operand: TypeAlias = tl.tuple
+Values: TypeAlias = tl.tensor
 
 INF = tl.constexpr(float("inf"))
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

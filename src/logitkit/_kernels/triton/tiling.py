@@ -21,7 +21,6 @@ class Reach(NamedTuple):
     thread: int
 
 
-# Chosen by measurement on an H100.
 NORMALISE = Reach(32_768, 4096, 32)
 NORMALISE_GRADIENT = Reach(16_384, 4096, 16)
 REDUCE = Reach(8192, 4096, 32)

@@ -1,0 +1,94 @@
+"""Chunks of logits in JAX, as a scan that keeps none of them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from .._kernels import xla
+from .._linear import Projection
+from .._primitives.score import SKIP
+from .._types import Array
+from .base import Backend
+
+Arrays = dict[str, Array]
+Losses = Callable[[Arrays, Arrays], Array]
+"""A chunk's losses, from the arrays that the tokens share and from the chunk's own."""
+
+
+def map_projected(backend: Backend, projection: Projection) -> Array:
+    tokens, size, dtype = len(projection.hidden), projection.chunk_size, projection.weight.dtype
+    if tokens <= size:
+        return projection.losses(backend)
+    # A chunk of neighbouring tokens could lie on one device, and leave the others idle.
+    order = "F" if xla.may_be_sharded() else "C"
+
+    def in_chunks(name: str, array: Array) -> Array:
+        filler = SKIP if name == "labels" else 0
+        padded = jnp.pad(array, ((0, -tokens % size), (0, 0)), constant_values=filler)
+        return padded.reshape(-1, size, array.shape[1], order=order)
+
+    def with_layer_in(arrays: Arrays, dtype: Any) -> Arrays:
+        return arrays | {n: arrays[n].astype(dtype) for n in ("weight", "bias") if n in arrays}
+
+    def losses(shared: Arrays, chunk: Arrays) -> Array:
+        return projection._replace(**with_layer_in(shared, dtype), **chunk).losses(backend)
+
+    chunks = {name: in_chunks(name, array) for name, array in projection.per_token().items()}
+    fields = projection._asdict().items()
+    shared = {name: a for name, a in fields if isinstance(a, jax.Array) and name not in chunks}
+    # The chunks' gradients are added in the dtype of these.
+    shared = with_layer_in(shared, backend.compute_dtype(dtype))
+    if projection.summed:
+        return _total(losses, shared, chunks)[None, None]
+    return _each(losses, shared, chunks).reshape(-1, 1, order=order)[:tokens]
+
+
+def _each(losses: Losses, shared: Arrays, chunks: Arrays) -> Array:
+    recomputed = jax.checkpoint(functools.partial(losses, shared), prevent_cse=False)
+    return jax.lax.map(recomputed, chunks)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _total(losses: Losses, shared: Arrays, chunks: Arrays) -> Array:
+    return xla.accurate_sum(_each(losses, shared, chunks).ravel(), 0)[0]
+
+
+@functools.partial(_total.defjvp, symbolic_zeros=True)
+def _total_jvp(losses: Losses, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Take each chunk's gradient while its logits are at hand, which saves computing them again."""
+    shared, chunks = primals
+    moving = [{n: t for n, t in part.items() if type(t) is not SymbolicZero} for part in tangents]
+
+    def with_gradients(chunk: Arrays) -> tuple[Array, Arrays, Arrays]:
+        values, pull = jax.vjp(
+            lambda of_all, own: losses(shared | of_all, chunk | own),
+            {name: shared[name] for name in moving[0]},
+            {name: chunk[name] for name in moving[1]},
+        )
+        return values, *pull(jnp.ones_like(values))
+
+    def step(sums: Arrays, chunk: Any) -> tuple[Arrays, tuple[Array, Arrays]]:
+        def add() -> tuple[Arrays, tuple[Array, Arrays]]:
+            values, of_all, own = with_gradients(chunk)
+            return jax.tree.map(jnp.add, sums, of_all), (values, own)
+
+        def skip() -> tuple[Arrays, tuple[Array, Arrays]]:
+            values = jnp.zeros_like(chunk["labels"], jnp.result_type(shared["weight"]))
+            return sums, (values, {name: jnp.zeros_like(chunk[name]) for name in moving[1]})
+
+        # The branch also stops JAX from hoisting constants of the logits' size out of the loop.
+        return jax.lax.cond(jnp.any(chunk["labels"] != SKIP), add, skip)
+
+    start: Arrays = {name: jnp.zeros_like(shared[name]) for name in moving[0]}
+    of_all, (values, own) = jax.lax.scan(step, start, chunks)
+    total = xla.accurate_sum(values.ravel(), 0)[0]
+
+    def along(gradient: Array, tangent: Array) -> Array:
+        return (gradient.astype(total.dtype) * tangent.astype(total.dtype)).sum()
+
+    changes = jax.tree.leaves(jax.tree.map(along, [of_all, own], moving))
+    return total, sum(changes, jnp.zeros_like(total))
