@@ -1,5 +1,8 @@
 """The test matrix. `nox` runs all of it but the benchmark; `nox -s torch -- -k sample` a part.
 
+Where a case costs a compilation, a run takes a share of each test's cases, and the commit picks
+which. `nox -- --full` runs them all.
+
 The wheel is built once a run, and sessions with equal dependencies share an environment in .nox/.
 """
 
@@ -33,7 +36,7 @@ ENVIRONMENTS = {
     "torch-cuda": [*TESTING, TORCH],
     "jax-cuda": [*TESTING, "jax[cuda13]"],
     "together": [*TESTING, *PEERS, "array-api-strict", "scikit-learn", "matplotlib", "mypy"],
-    "bench": [*PROJECT["dependencies"], *PEERS, "onnx", "onnxruntime", "psutil"],
+    "bench": [*PROJECT["dependencies"], *PEERS, "onnx", "onnxruntime"],
     "tools": ["build", "ruff", "mkdocs-material", "mkdocstrings[python]"],
 }
 _installed = set()
@@ -82,16 +85,23 @@ def pytest(session, name, *arguments, **options):
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
 
 
+def share(one_in):
+    head = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
+    return f"--share={one_in}:{int(head.stdout or '0', 16)}"
+
+
 def has_gpu():
     tool = shutil.which("nvidia-smi")
     return tool and subprocess.run([tool, "-L"], capture_output=True).stdout.startswith(b"GPU")
 
 
-def add_backend_session(backend, name, gpu=False):
+def add_backend_session(backend, one_in=1, gpu=False):
     def suite(session):
         if gpu and not has_gpu():
             session.skip("not run: no GPU")
-        pytest(session, name, f"--backend={backend}", *PARALLEL)
+        pytest(
+            session, backend.removesuffix("-x64"), f"--backend={backend}", share(one_in), *PARALLEL
+        )
 
     suite.__doc__ = f"The suite on {backend}, with no other backend installed."
     nox.session(suite, name=backend)
@@ -105,16 +115,18 @@ def lint(session):
     run(session, python, "-m", "ruff", "format", "--check")
 
 
-for backend in ("numpy", "torch", "jax", "jax-x64", "strict", "dask"):
-    add_backend_session(backend, backend.removesuffix("-x64"))
+SHARES = {"numpy": 1, "torch": 2, "jax": 8, "jax-x64": 16, "strict": 1, "dask": 3}
+for backend, one_in in SHARES.items():
+    add_backend_session(backend, one_in)
 for backend in ("cupy", "torch-cuda", "jax-cuda"):
-    add_backend_session(backend, backend, gpu=True)
+    add_backend_session(backend, gpu=True)
 
 
 @nox.session
 def triton(session):
     """The suite through the GPU kernels in Triton's interpreter, then their compilation."""
-    pytest(session, "torch", "--backend=triton", *PARALLEL)
+    pytest(session, "torch", "--backend=triton", share(8), *PARALLEL)
+    pytest(session, "torch", "--backend=triton", "tests/gpu/test_parts.py")
     pytest(session, "torch", "tests/gpu/test_compile.py", *PARALLEL)
 
 
@@ -122,9 +134,9 @@ def triton(session):
 def together(session):
     """Every CPU backend in one process: agreement, tools, sharding, docs and examples."""
     backends = [f"--backend={name}" for name in ("numpy", "torch", "jax", "strict", "dask")]
-    pytest(session, "together", "tests/together", *backends, *PARALLEL)
+    pytest(session, "together", "tests/together", *backends, share(2), *PARALLEL)
     pytest(session, "together", "tests/validate", "tests/test_docs.py", *PARALLEL)
-    pytest(session, "together", "tests/sharded")
+    pytest(session, "together", "tests/sharded", share(3), "-n2", "--dist=loadfile")
     for example in sorted(ROOT.glob("examples/*.py")):
         run(session, environment(session, "together"), example)
 
@@ -138,7 +150,7 @@ def types(session):
 @nox.session
 def oldest(session):
     """The suite on the oldest NumPy and array-api-compat that pyproject.toml allows."""
-    pytest(session, "oldest", *PARALLEL)
+    pytest(session, "oldest", share(2), *PARALLEL)
 
 
 @nox.session
@@ -159,7 +171,7 @@ def sanitizers(session):
     }
     files = [f"tests/test_{name}.py" for name in ("kernels", "arrays", "sample", "special_values")]
     selection = ["--backend=numpy", "--backend=torch", "-k", "not portable", "--capture=sys"]
-    pytest(session, "torch", *files, *selection, *PARALLEL, env=variables)
+    pytest(session, "torch", *files, *selection, share(2), *PARALLEL, env=variables)
 
 
 SMOKE_TEST = """
