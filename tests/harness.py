@@ -48,7 +48,8 @@ def dtypes(*names):
 
 def assert_close(actual, expected, rtol=2e-6, atol=0.0):
     """Equal shapes, NaN and infinities in the same places, and the rest within tolerance."""
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    with np.errstate(invalid="ignore"):  # NumPy 2.0 warns on converting mpmath's NaN
+        actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
 

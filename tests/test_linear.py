@@ -145,6 +145,15 @@ def test_a_chunk_of_ignored_tokens(backend):
         assert_close(ours, expected, atol=1e-6 * np.abs(expected).max())
 
 
+@pytest.mark.needs("torch")
+def test_a_retained_graph_gives_its_gradient_again(backend):
+    hidden = backend.asarray(HIDDEN).requires_grad_()
+    loss, right = chunked(hidden, WEIGHT, BIAS), oracle.grad(exact, HIDDEN, WEIGHT, BIAS)[0]
+    for scale in (3, 0.5):
+        (found,) = backend.xp.autograd.grad(scale * loss, hidden, retain_graph=True)
+        assert_close(backend.to_numpy(found), scale * right, atol=1e-6)
+
+
 def test_no_tokens(backend):
     loss = backend.run(lk.linear_cross_entropy, HIDDEN[0, :0], WEIGHT, np.zeros(0, np.int32))
     assert loss == 0

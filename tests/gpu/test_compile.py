@@ -35,6 +35,7 @@ def kernels_of(*modules):
         for module in modules
         for kernel in vars(module).values()
         if getattr(kernel, "arg_names", [None])[0] == "extent"
+        and kernel.fn.__module__ == module.__name__
     }
 
 

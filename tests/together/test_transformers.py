@@ -28,7 +28,7 @@ WARPERS = {
     ids=str,
 )
 def test_the_same_entries_survive(backend, options):
-    x = normal(8, 1000, scale=1) * np.linspace(0.5, 5, 8, dtype=np.float32)[:, None]
+    x = normal(8, 1000, scale=1, seed=1) * np.linspace(0.5, 5, 8, dtype=np.float32)[:, None]
     assert all(len(set(row)) == len(row) for row in x)
     scores = torch.from_numpy(x).double()
     for name, value in options.items():

@@ -255,7 +255,8 @@ class Backend:
 
     def count(self, flags: Array) -> Array:
         """How many are set along the last axis, which stays."""
-        return self.xp.sum(self.xp.astype(flags, self.index_dtype(flags)), axis=-1, keepdims=True)
+        xp, index = self.xp, self.index_dtype(flags)
+        return xp.sum(xp.astype(flags, index), axis=-1, keepdims=True, dtype=index)
 
     def among_first(self, flags: Array, count: Array) -> Array:
         """True up to the `count`th set flag along the last axis, and False at any later one."""

@@ -71,12 +71,12 @@ def _total_jvp(losses: Losses, primals: Any, tangents: Any) -> tuple[Array, Arra
         )
         return values, *pull(jnp.ones_like(values))
 
-    def step(sums: Arrays, chunk: Any) -> tuple[Arrays, tuple[Array, Arrays]]:
-        def add() -> tuple[Arrays, tuple[Array, Arrays]]:
+    def step(sums: Arrays, chunk: Arrays) -> Any:
+        def add() -> Any:
             values, of_all, own = with_gradients(chunk)
             return jax.tree.map(jnp.add, sums, of_all), (values, own)
 
-        def skip() -> tuple[Arrays, tuple[Array, Arrays]]:
+        def skip() -> Any:
             values = jnp.zeros_like(chunk["labels"], jnp.result_type(shared["weight"]))
             return sums, (values, {name: jnp.zeros_like(chunk[name]) for name in moving[1]})
 
@@ -84,7 +84,8 @@ def _total_jvp(losses: Losses, primals: Any, tangents: Any) -> tuple[Array, Arra
         return jax.lax.cond(jnp.any(chunk["labels"] != SKIP), add, skip)
 
     start: Arrays = {name: jnp.zeros_like(shared[name]) for name in moving[0]}
-    of_all, (values, own) = jax.lax.scan(step, start, chunks)
+    scanned: Any = jax.lax.scan(step, start, chunks)
+    of_all, (values, own) = scanned
     total = xla.accurate_sum(values.ravel(), 0)[0]
 
     def along(gradient: Array, tangent: Array) -> Array:

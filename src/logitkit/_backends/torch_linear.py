@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels.torch_glue import is_plain
 from .._linear import PER_TOKEN, Projection
 from .base import Backend
 from .torch import TORCH
@@ -101,13 +102,13 @@ def _with_autograd() -> Iterator[None]:
 def _keep(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[: len(_ARRAYS)], *output[1:])
-    ctx.settings = inputs[len(_ARRAYS) : -2]
+    ctx.save_for_backward(*inputs[: len(_ARRAYS)])
+    ctx.settings, ctx.early = inputs[len(_ARRAYS) : -2], output[1:]
 
 
 def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
-    saved, upstream = ctx.saved_tensors, upstreams[0]
-    arrays, early = saved[: len(_ARRAYS)], saved[len(_ARRAYS) :]
+    arrays, upstream = ctx.saved_tensors, upstreams[0]
+    early, ctx.early = ctx.early, []  # Scaled in place, so a second pass computes its own.
     wanted = list(ctx.needs_input_grad[: len(_ARRAYS)])
     if torch.is_grad_enabled():
         # A gradient that will be differentiated has to keep every chunk.
@@ -118,7 +119,8 @@ def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
             losses, leaves, upstream.expand_as(losses), create_graph=True, materialize_grads=True
         )
     elif early:
-        found = [gradient * upstream.reshape(()) for gradient in early]
+        scale = Tensor.mul_ if is_plain(upstream) else Tensor.mul
+        found = [scale(gradient, upstream.reshape(())) for gradient in early]
     else:
         found = _project(*arrays, *ctx.settings, wanted, upstream)[1:]
     found = iter(found)
