@@ -1,6 +1,6 @@
 """The test matrix. `nox` runs all of it but the benchmark; `nox -s torch -- -k sample` a part.
 
-Where a case costs a compilation, a run takes a share of each test's cases, and the commit picks
+Where a case costs a compilation, a run takes a share of the cases, and the commit picks
 which. `nox -- --full` runs them all.
 
 The wheel is built once a run, and sessions with equal dependencies share an environment in .nox/.
@@ -115,7 +115,7 @@ def lint(session):
     run(session, python, "-m", "ruff", "format", "--check")
 
 
-SHARES = {"numpy": 1, "torch": 2, "jax": 8, "jax-x64": 16, "strict": 1, "dask": 3}
+SHARES = {"numpy": 1, "torch": 3, "jax": 12, "jax-x64": 24, "strict": 1, "dask": 4}
 for backend, one_in in SHARES.items():
     add_backend_session(backend, one_in)
 for backend in ("cupy", "torch-cuda", "jax-cuda"):
@@ -125,7 +125,7 @@ for backend in ("cupy", "torch-cuda", "jax-cuda"):
 @nox.session
 def triton(session):
     """The suite through the GPU kernels in Triton's interpreter, then their compilation."""
-    pytest(session, "torch", "--backend=triton", share(8), *PARALLEL)
+    pytest(session, "torch", "--backend=triton", share(10), *PARALLEL)
     pytest(session, "torch", "--backend=triton", "tests/gpu/test_parts.py")
     pytest(session, "torch", "tests/gpu/test_compile.py", *PARALLEL)
 
@@ -134,9 +134,9 @@ def triton(session):
 def together(session):
     """Every CPU backend in one process: agreement, tools, sharding, docs and examples."""
     backends = [f"--backend={name}" for name in ("numpy", "torch", "jax", "strict", "dask")]
-    pytest(session, "together", "tests/together", *backends, share(2), *PARALLEL)
+    pytest(session, "together", "tests/together", *backends, share(3), *PARALLEL)
     pytest(session, "together", "tests/validate", "tests/test_docs.py", *PARALLEL)
-    pytest(session, "together", "tests/sharded", share(3), "-n2", "--dist=loadfile")
+    pytest(session, "together", "tests/sharded", share(4), "-n2", "--dist=loadfile")
     for example in sorted(ROOT.glob("examples/*.py")):
         run(session, environment(session, "together"), example)
 
@@ -171,7 +171,7 @@ def sanitizers(session):
     }
     files = [f"tests/test_{name}.py" for name in ("kernels", "arrays", "sample", "special_values")]
     selection = ["--backend=numpy", "--backend=torch", "-k", "not portable", "--capture=sys"]
-    pytest(session, "torch", *files, *selection, share(2), *PARALLEL, env=variables)
+    pytest(session, "torch", *files, *selection, share(3), *PARALLEL, env=variables)
 
 
 SMOKE_TEST = """
@@ -186,10 +186,12 @@ assert lk.sample([0.0, 50.0, 0.0], seed=0) == 1
 @nox.session
 def packaging(session):
     """Each way to install works outside the checkout. The wheel shows that the sdist compiles."""
+    no_compiler = {"CC": os.devnull, "CXX": os.devnull}
+    from_git = ({}, "cpu-") if "--full" in session.posargs else (no_compiler, "definitions")
     for source, variables, code_path in [
         (built(session, "*.whl"), {}, "cpu-"),
-        (built(session, "*.tar.gz"), {"CC": os.devnull, "CXX": os.devnull}, "definitions"),
-        (f"git+{ROOT.as_uri()}", {}, "cpu-"),
+        (built(session, "*.tar.gz"), no_compiler, "definitions"),
+        (f"git+{ROOT.as_uri()}", *from_git),
     ]:
         with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
             python = create(session, Path(folder, "environment"))

@@ -27,11 +27,11 @@ suite() {
 
 tests() {
     rm -f "$out"/{cupy,torch-cuda,jax-cuda,card,check}.log
-    # The C++ kernels play no part, and need not be built.
-    local shared=(tests --ignore=tests/test_kernels.py)
+    # The C++ kernels need not be built, and tensors without values need no card.
+    local shared=(tests --ignore=tests/test_kernels.py --ignore=tests/test_torch_devices.py)
     suite cupy 3 "${shared[@]}" --backend=cupy &
-    suite torch-cuda 4 "${shared[@]}" --backend=torch-cuda &
-    suite jax-cuda 7 "${shared[@]}" --backend=jax-cuda &
+    suite torch-cuda 5 "${shared[@]}" --backend=torch-cuda &
+    suite jax-cuda 6 "${shared[@]}" --backend=jax-cuda &
     {
         suite card 3 tests/gpu/test_card.py "${gpus[@]}" -rPfE
         suite card 2 tests/gpu/test_parts.py --backend=cupy --backend=torch-cuda

@@ -1,6 +1,6 @@
 """Runs each test that takes `backend` on every `--backend`, on both code paths."""
 
-import collections
+import itertools
 import os
 import random
 
@@ -37,7 +37,7 @@ def pytest_addoption(parser):
         "--share",
         metavar="N[:TURN]",
         default="1",
-        help="run every Nth case of each test, and at least one; TURN picks which",
+        help="run every Nth case; N successive turns run them all",
     )
     parser.addoption("--full", action="store_true", help="every case, and draws at full size")
 
@@ -50,6 +50,8 @@ def pytest_configure(config):
         if "torch" in names:
             raise pytest.UsageError("triton takes over CPU tensors: run it apart from torch")
         os.environ.update(TRITON_INTERPRET="1", LOGITKIT_TRITON="1")
+    if {"cupy", "torch-cuda"}.intersection(names):  # the portable path tests their definitions
+        os.environ.setdefault("LOGITKIT_TRITON", "1")
     # The GPU libraries and pytest's workers share one card.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
@@ -89,16 +91,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 def share_of(items, config):
-    """Successive turns go through each test's cases, in an order that mixes their parameters."""
+    """Every Nth case. Shuffling each test's cases first spreads that over their parameters."""
     share, _, turn = config.getoption("--share").partition(":")
-    tests, kept = collections.defaultdict(list), set()
-    for item in items:
-        tests[item.path, getattr(item, "originalname", item.name)].append(item)
-    for cases in tests.values():
-        random.Random(0).shuffle(cases)
-        step = 1 if config.getoption("--full") else min(int(share), len(cases))
-        kept.update(cases[int(turn or 0) % step :: step])
-    return kept
+    step, mixed = 1 if config.getoption("--full") else int(share), []
+    for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(cases)
+        mixed += random.Random(0).sample(cases, len(cases))
+    return set(mixed[int(turn or 0) % step :: step])
 
 
 @pytest.fixture

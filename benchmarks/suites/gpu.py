@@ -20,6 +20,7 @@ from benchmarks.harness import FLOOR, OURS, Device, close, race
 from benchmarks.inputs import TEMPERATURE, VOCABULARY, shrunk, title
 from benchmarks.report import Case, Row, Table
 
+os.environ.setdefault("LOGITKIT_TRITON", "1")
 # JAX reads these when it first touches the card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
@@ -220,7 +221,7 @@ def tables(shrink):
         path = lk.code_path(gpu.array(np.zeros((2, 2), np.float32)))
         yield Table(
             gpu.name,
-            f"{method} The default path is `{path}`. {note}",
+            f"{method} The code path is `{path}`. {note}",
             t.speedups(*gpu.peers) | share | {"Peak memory": t.memory_of()},
             list(cases(gpu, shrink, bandwidth)),
         )

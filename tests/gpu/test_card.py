@@ -25,9 +25,9 @@ def test_the_setting_and_the_dtype_choose_the_path(backend, library, monkeypatch
         dtypes = "float16", "bfloat16", "float32", "float64"
         return [lk.code_path(backend.asarray([1, 2], dtype)) for dtype in dtypes]
 
-    monkeypatch.delenv("LOGITKIT_TRITON", raising=False)
+    monkeypatch.setenv("LOGITKIT_TRITON", "1")
     assert paths() == ["triton"] * 3 + ["definitions"]
-    monkeypatch.setenv("LOGITKIT_TRITON", "0")
+    monkeypatch.delenv("LOGITKIT_TRITON")
     assert paths() == ["definitions"] * 4
 
 

@@ -89,7 +89,10 @@ def test_a_lost_small_loss_is_imprecise():
 
 
 def test_a_mean_loss_is_accepted_and_a_sum_is_not():
-    loss = torch.nn.functional.cross_entropy
+    def loss(x, y, **options):
+        # In float32, PyTorch's sum of a long tail is wrong on some processors.
+        return torch.nn.functional.cross_entropy(x.double(), y, **options).to(x.dtype)
+
     assert audit(loss, "cross_entropy", "torch", strict=False).ok
     summed = audit(lambda x, y: loss(x, y, reduction="sum"), "cross_entropy", "torch", strict=False)
     assert summed.smallest_labels == [0, 2]

@@ -17,7 +17,8 @@ _OLDEST_CARD = 80
 
 
 def allowed() -> bool:
-    return os.environ.get(SETTING) != "0" and os.environ.get("TRITON_INTERPRET") != "1"
+    """The kernels stay opt-in until the whole suite has passed with them on a card."""
+    return os.environ.get(SETTING) == "1" and os.environ.get("TRITON_INTERPRET") != "1"
 
 
 def interpreted() -> bool:
