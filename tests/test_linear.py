@@ -154,6 +154,36 @@ def test_a_retained_graph_gives_its_gradient_again(backend):
         assert_close(backend.to_numpy(found), scale * right, atol=1e-6)
 
 
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("early_stop", [True, False])
+def test_a_checkpoint_runs_the_loss_twice(backend, early_stop):
+    from torch.utils import checkpoint
+
+    def loss(hidden):
+        calls.append(None)
+        return chunked(hidden * 1, WEIGHT, BIAS)
+
+    calls = []
+    with checkpoint.set_checkpoint_early_stop(early_stop):
+        found = backend.grad(lambda h: checkpoint.checkpoint(loss, h, use_reentrant=False), HIDDEN)
+    assert_close(found[0], oracle.grad(exact, HIDDEN, WEIGHT, BIAS)[0], atol=1e-6)
+    assert len(calls) == 2
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("mode", ["batched", "inference"])
+def test_unusual_backward_passes(backend, mode):
+    torch, hidden = backend.xp, backend.asarray(HIDDEN).requires_grad_()
+    losses, batched = chunked(hidden, WEIGHT, BIAS, reduction="none"), mode == "batched"
+    upstream = backend.asarray(UPSTREAM[None] if batched else UPSTREAM)
+    with torch.inference_mode(not batched):
+        (found,) = torch.autograd.grad(losses, hidden, upstream, is_grads_batched=batched)
+    right = oracle.grad(
+        lambda h: exact(h, WEIGHT, BIAS, reduction="none"), HIDDEN, upstream=UPSTREAM
+    )
+    assert_close(backend.to_numpy(found).reshape(HIDDEN.shape), right[0], atol=1e-6)
+
+
 def test_no_tokens(backend):
     loss = backend.run(lk.linear_cross_entropy, HIDDEN[0, :0], WEIGHT, np.zeros(0, np.int32))
     assert loss == 0

@@ -9,12 +9,7 @@ from harness import normal
 
 import logitkit as lk
 
-pytestmark = [
-    pytest.mark.needs("torch"),
-    pytest.mark.large,
-    # Importing Inductor uses this deprecated part of PyTorch.
-    pytest.mark.filterwarnings("ignore:.*torch.jit.script.*"),
-]
+pytestmark = [pytest.mark.needs("torch"), pytest.mark.large]
 
 X = normal(*SHAPE, scale=1)
 same = functools.partial(torch.testing.assert_close, rtol=1e-5, atol=1e-6)

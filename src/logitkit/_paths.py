@@ -22,12 +22,15 @@ def portable() -> Iterator[None]:
     before = getattr(settings, "portable", False)
     settings.portable = True
     try:
-        if "jax" in sys.modules:
-            from ._backends.jax import portable_traces
+        with contextlib.ExitStack() as stack:
+            if "jax" in sys.modules:
+                from ._backends.jax import portable_traces
 
-            with portable_traces(True):
-                yield
-        else:
+                stack.enter_context(portable_traces(True))
+            torch = sys.modules.get("torch")
+            if torch is not None and not torch.compiler.is_compiling():
+                # A GPU's backward pass, which may recompute a call, would run in another thread.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             yield
     finally:
         settings.portable = before

@@ -182,7 +182,15 @@ struct CutRow {
     if (tie == 0) return -1;
     Row row = this->row;
     Vec<T> wanted = splat(value);
-    for (int64_t index = 0; index < row.length; index += width) {
+    int64_t index = 0;
+    for (; index + group <= row.length; index += group) {
+      Mask<T> counts = {};
+      row.each([&](At at) LAMBDA { counts -= row.logits(at) == wanted; }, index, index + group);
+      int64_t count = fold(counts, [](Mask<T> a, Mask<T> b) LAMBDA { return a + b; })[0];
+      if (count >= tie) break;
+      tie -= count;
+    }
+    for (; index < row.length; index += width) {
       Vec<T> x =
           index + width <= row.length ? row.logits({index, width}) : row.logits(row.at(index));
       unsigned bits = bits_at_least(x, wanted) & bits_at_least(wanted, x);

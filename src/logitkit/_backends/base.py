@@ -243,6 +243,10 @@ class Backend:
     def pick(self, values: Array, indices: Array, axis: int) -> Array:
         return self.xp.take_along_axis(values, indices, axis=axis)
 
+    def pick_by_sum(self, values: Array, indices: Array, axis: int) -> Array:
+        """`pick` with no gather."""
+        return self.sum(self.xp.where(self.positions(values, axis) == indices, values, 0.0), axis)
+
     def lookup(self, table: Array, indices: Array) -> Array:
         """`table[indices]`, for a vector and indices of any shape."""
         xp = self.xp

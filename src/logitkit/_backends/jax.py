@@ -87,7 +87,8 @@ class JaxBackend(NumPyDtypes):
         if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and not _has_x64():
             # Narrowing would wrap a huge label round to a valid one.
             array = np.clip(array, np.iinfo(array.dtype).min and -(2**31), 2**31 - 1)
-        return jax.device_put(array)
+        with np.errstate(over="ignore"):  # What overflows float32 is then refused as infinite.
+            return jax.device_put(array)
 
     def beside(self, name: str, array: Array, like: Array) -> Array:
         return array
@@ -126,9 +127,7 @@ class JaxBackend(NumPyDtypes):
 
     def pick(self, values: Array, indices: Array, axis: int) -> Array:
         if xla.may_be_sharded():
-            # A gather would fetch the whole row from the other devices.
-            chosen = self.positions(values, axis) == indices
-            return jnp.sum(jnp.where(chosen, values, 0), axis=axis, keepdims=True)
+            return self.pick_by_sum(values, indices, axis)  # A gather would fetch the whole row.
         return super().pick(values, indices, axis)
 
     def lookup(self, table: Array, indices: Array) -> Array:

@@ -28,7 +28,7 @@ class SplitBackend(Backend):
         return True
 
     def pick(self, values: Array, indices: Array, axis: int) -> Array:
-        return self.sum(self.xp.where(self.positions(values, axis) == indices, values, 0.0), axis)
+        return self.pick_by_sum(values, indices, axis)
 
     def cut(self, rows: Rows, limits: Limits) -> Array:
         return self.map_rows(_cut_block, rows, [*limits], rows.x.shape[rows.axis], bool)

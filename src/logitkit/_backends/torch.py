@@ -22,9 +22,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def _exporting() -> bool:
+    # Not is_exporting(), which PyTorch 2.11 takes for True under any torch.compile.
+    return torch.compiler._is_exporting_flag
+
+
 def _recording() -> bool:
     """Whether the operations are being saved as a program, which must not need logitkit to run."""
-    return torch.compiler.is_exporting() if torch.compiler.is_compiling() else _intercepted()
+    return _exporting() if torch.compiler.is_compiling() else _intercepted()
 
 
 def _intercepted() -> bool:
@@ -154,6 +159,8 @@ class TorchBackend(Backend):
         return values.sum(axis, keepdim=True, dtype=wide).to(values.dtype)
 
     def pick(self, values: Array, indices: Array, axis: int) -> Array:
+        if values.is_cuda and torch.compiler.is_compiling():
+            return self.pick_by_sum(values, indices, axis)  # Triton 3.6 fails on the fused gather.
         return values.gather(axis, indices)
 
     def largest(self, values: Array, count: int | None) -> Array:
@@ -180,7 +187,7 @@ class TorchBackend(Backend):
         return array.movedim(source, destination)  # vmap has no rule for the name moveaxis.
 
     def threefry(self, *words: Array) -> tuple[Array, Array]:
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        if torch.compiler.is_compiling() and not _exporting():
             return _opaque_threefry(*words)
         return threefry(*words)
 
@@ -192,7 +199,7 @@ class TorchBackend(Backend):
         if torch.compiler.is_dynamo_compiling():
             raise frozen_draw(generator, "seed=None, or an integer and a step")
         capturing = like.is_cuda and torch.cuda.is_current_stream_capturing()
-        if capturing or torch.compiler.is_exporting() or torch._C._is_tracing():
+        if capturing or _exporting() or torch._C._is_tracing():
             raise frozen_draw(generator, "seed=None, or tensors for seed and step")
 
     def fresh_words(self, generator: Any, like: Array) -> Words:

@@ -95,6 +95,8 @@ def _with_autograd() -> Iterator[None]:
         allow(keys.AutogradFunctionality, False),
         allow(keys.ADInplaceOrView, False),
         torch.enable_grad(),
+        # The caller's hooks, such as those of checkpointing, must not see this inner graph.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
         yield
 
@@ -110,19 +112,22 @@ def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
     arrays, upstream = ctx.saved_tensors, upstreams[0]
     early, ctx.early = ctx.early, []  # Scaled in place, so a second pass computes its own.
     wanted = list(ctx.needs_input_grad[: len(_ARRAYS)])
-    if torch.is_grad_enabled():
-        # A gradient that will be differentiated has to keep every chunk.
-        arrays = [a.view_as(a) if flag else a for a, flag in zip(arrays, wanted, strict=True)]
-        losses = Backend.map_projected(TORCH, Projection(*arrays, *ctx.settings))
+    again = torch.is_grad_enabled()
+    if again or (not early and torch._C._functorch.is_legacy_batchedtensor(upstream)):
+        # A gradient that will be differentiated, or a batch of them, has to keep every chunk.
+        with torch.enable_grad():
+            arrays = [a.view_as(a) if flag else a for a, flag in zip(arrays, wanted, strict=True)]
+            losses = Backend.map_projected(TORCH, Projection(*arrays, *ctx.settings))
         leaves = [array for array, flag in zip(arrays, wanted, strict=True) if flag]
         found: Any = torch.autograd.grad(
-            losses, leaves, upstream.expand_as(losses), create_graph=True, materialize_grads=True
+            losses, leaves, upstream.expand_as(losses), create_graph=again, materialize_grads=True
         )
     elif early:
         scale = Tensor.mul_ if is_plain(upstream) else Tensor.mul
         found = [scale(gradient, upstream.reshape(())) for gradient in early]
     else:
-        found = _project(*arrays, *ctx.settings, wanted, upstream)[1:]
+        with torch.inference_mode(False), torch.no_grad():
+            found = _project(*arrays, *ctx.settings, wanted, upstream)[1:]
     found = iter(found)
     gradients = [
         next(found).to(a.dtype) if f else None for a, f in zip(arrays, wanted, strict=True)
