@@ -27,8 +27,10 @@ def test_the_setting_and_the_dtype_choose_the_path(backend, library, monkeypatch
 
     monkeypatch.setenv("LOGITKIT_TRITON", "1")
     assert paths() == ["triton"] * 3 + ["definitions"]
-    monkeypatch.delenv("LOGITKIT_TRITON")
+    monkeypatch.setenv("LOGITKIT_TRITON", "0")
     assert paths() == ["definitions"] * 4
+    monkeypatch.delenv("LOGITKIT_TRITON")
+    assert paths()[0] == ("triton" if library == "cupy" else "definitions")
 
 
 @pytest.mark.needs("cupy", "default")

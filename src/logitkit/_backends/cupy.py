@@ -46,7 +46,8 @@ class CuPyBackend(NumPyDtypes):
     def kernels(self, rows: Rows) -> Primitives:
         x = rows.x
         fits = x.size and x.dtype.char in "eEf"  # E is ml_dtypes' bfloat16.
-        if fits and triton.allowed() and triton.runs_on(_TRITON.memory, x.data.device_id):
+        wanted = fits and triton.allowed(by_default=True)
+        if wanted and triton.runs_on(_TRITON.memory, x.data.device_id):
             return _TRITON
         return DEFINITIONS
 

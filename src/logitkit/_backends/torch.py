@@ -160,7 +160,8 @@ class TorchBackend(Backend):
 
     def pick(self, values: Array, indices: Array, axis: int) -> Array:
         if values.is_cuda and torch.compiler.is_compiling():
-            return self.pick_by_sum(values, indices, axis)  # Triton 3.6 fails on the fused gather.
+            # Triton 3.6 has failed to compile a loss into which Inductor fused the gather.
+            return self.pick_by_sum(values, indices, axis)
         return values.gather(axis, indices)
 
     def largest(self, values: Array, count: int | None) -> Array:

@@ -16,9 +16,11 @@ _OLDEST_TRITON = (3, 6)
 _OLDEST_CARD = 80
 
 
-def allowed() -> bool:
-    """The kernels stay opt-in until the whole suite has passed with them on a card."""
-    return os.environ.get(SETTING) == "1" and os.environ.get("TRITON_INTERPRET") != "1"
+def allowed(by_default: bool) -> bool:
+    """The kernels are a library's default once its whole suite has passed with them on a card."""
+    setting = os.environ.get(SETTING)
+    wanted = setting != "0" if by_default else setting == "1"
+    return wanted and os.environ.get("TRITON_INTERPRET") != "1"
 
 
 def interpreted() -> bool:

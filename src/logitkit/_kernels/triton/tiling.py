@@ -21,6 +21,7 @@ class Reach(NamedTuple):
     thread: int
 
 
+# NORMALISE, REDUCE and ENTRYWISE are near the best of a sweep on an H100, on aligned rows.
 NORMALISE = Reach(32_768, 4096, 32)
 NORMALISE_GRADIENT = Reach(16_384, 4096, 16)
 REDUCE = Reach(8192, 4096, 32)

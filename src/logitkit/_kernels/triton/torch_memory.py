@@ -34,4 +34,6 @@ def _runs_on(device: int) -> bool:
 def serves(x: Tensor) -> bool:
     if x.dtype == torch.float64:
         return False
-    return allowed() and _runs_on(x.device.index) if x.is_cuda else x.is_cpu and interpreted()
+    if x.is_cuda:
+        return allowed(by_default=False) and _runs_on(x.device.index)
+    return x.is_cpu and interpreted()
