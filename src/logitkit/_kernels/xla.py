@@ -17,6 +17,8 @@ from .._types import Array, Limits, Rows, Scores
 if TYPE_CHECKING:
     from .._backends.base import Backend
 
+_CACHED_ENTRIES = 2**17
+
 
 def may_be_sharded() -> bool:
     """A tracer does not say how it is sharded, so only a single device rules that out."""
@@ -42,6 +44,11 @@ def _folded_sum(values: Array, axis: int, add: Callable[[Array, int], Array] = _
     while len(parts) > 1:
         parts = [a + b for a, b in zip(parts[::2], parts[1::2], strict=True)]
     return add(parts[0], axis) + _plain_sum(rest, axis)
+
+
+def _positive_sum(values: Array, axis: int) -> Array:
+    """The select keeps the steps before it in one loop; XLA would store each of their terms."""
+    return _plain_sum(jnp.where(values > 0, values, 0), axis)
 
 
 def _split_sum(values: Array, axis: int) -> Array:
@@ -90,11 +97,32 @@ def _bisect(x: Array, keeps: Callable[[Array], Array]) -> Array:
     return as_float(lax.while_loop(lambda b: jnp.any(b[0] < b[1]), narrow, bounds)[1])
 
 
+def _boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
+    x = rows.x
+    whole = jax.typeof(x).sharding.mesh.empty
+    # XLA's top-k gathers all of a sharded array, its batch too.
+    if isinstance(limits.entries, int) and whole:
+        return cut.sorted_boundary(rows, limits)
+    on_one_cpu = whole and jax.default_backend() == "cpu" and not may_be_sharded()
+    if not (on_one_cpu and isinstance(x.size, int) and x.size > 2 * _CACHED_ENTRIES):
+        return _bisected_boundary(rows, limits)
+
+    # Bisection reads a row some 30 times, so finish a few rows while they are in the cache.
+    def of_row(row: dict[str, Array]) -> tuple[Array, Array]:
+        row = settings | row
+        alone = Rows(rows.backend, row["x"], 0, row["temperature"])
+        return _bisected_boundary(alone, Limits(row["entries"], row["mass"], None))
+
+    settings = {"temperature": rows.temperature, "entries": limits.entries, "mass": limits.mass}
+    shape = (*x.shape[:-1], 1)
+    arrays = {n: jnp.broadcast_to(a, shape) for n, a in settings.items() if hasattr(a, "shape")}
+    flat = {name: a.reshape(-1, a.shape[-1]) for name, a in (arrays | {"x": x}).items()}
+    floor, ties = lax.map(of_row, flat, batch_size=max(1, _CACHED_ENTRIES // x.shape[-1]))
+    return floor.reshape(shape), ties.reshape(shape)
+
+
 def _bisected_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
     """A cut needs only a threshold, and XLA sorts slowly."""
-    # XLA's top-k gathers all of a sharded array, its batch too.
-    if isinstance(limits.entries, int) and jax.typeof(rows.x).sharding.mesh.empty:
-        return cut.sorted_boundary(rows, limits)
     x, index = rows.x, rows.backend.index_dtype(rows.x)
     entries = cut.entry_limit(rows, limits.entries)
     floor, ties = jnp.full_like(x[..., :1], -inf), entries
@@ -120,7 +148,7 @@ def _bisected_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
         side = summed(jnp.where((x > threshold) == from_head, masses, 0))
         return jnp.where(from_head, hold * total - side, side - leave * total)
 
-    quick = functools.partial(_folded_sum, axis=rows.axis)
+    quick = functools.partial(_folded_sum, axis=rows.axis, add=_positive_sum)
     found = _bisect(x, lambda threshold: shortfall(threshold, quick) > 0)
     each = jnp.where(x == found, masses, 0).max(-1, keepdims=True)
     missing = shortfall(found, lambda values: accurate_sum(values, rows.axis))
@@ -135,7 +163,7 @@ class XlaPrimitives(Primitives):
         return "xla"
 
     def cut(self, rows: Rows, limits: Limits) -> Array:
-        return cut.cut(rows, limits, _bisected_boundary)
+        return cut.cut(rows, limits, _boundary)
 
     def score(self, rows: Rows, labels: Array, logsumexp: bool, mean: bool) -> Scores:
         """The definition, with its first derivative in closed form: one pass over the logits."""
