@@ -63,6 +63,14 @@ def test_each_instruction_set_keeps_the_contract(backend, instruction_set, dtype
         test_filters.test_the_kept_set_is_exact(backend, name, dtype)
 
 
+@dtypes("float16", "bfloat16")
+@pytest.mark.parametrize("peak", [0.125, 0.25, 1, 1.5])
+def test_each_instruction_set_rounds_ties_to_even(backend, instruction_set, dtype, peak):
+    x = np.r_[peak, -256 - 2 * np.arange(200.0), -np.inf].astype(dtype)
+    expected = (x.astype(np.float32) - peak).astype(dtype)  # The peak holds all the mass.
+    np.testing.assert_array_equal(backend.run(lk.log_softmax, x).astype(float), expected)
+
+
 def test_each_instruction_set_draws_the_stream(backend, instruction_set):
     test_sample.test_a_mixed_batch_draws_from_its_filtered_rows(backend)
     for special in (np.nan, np.inf, -np.inf):

@@ -267,7 +267,19 @@ INLINE void store(char* to, Vec<T> values, int count) {
 // Two whole vectors. Rounding to bfloat16 is cheaper with all of them in one register.
 template <class T, class S>
 INLINE void store_pair(char* to, Vec<T> first, Vec<T> second) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  if constexpr (same<S, BrainHalf>) {
+    __m512i even = __m512i(lane_numbers<uint32_t>() * 0x40004 + 0x20000);
+    __m512i low = _mm512_permutex2var_epi16(__m512i(first), even, __m512i(second));
+    __m512i high =
+        _mm512_permutex2var_epi16(__m512i(first), even | _mm512_set1_epi16(1), __m512i(second));
+    // An odd number rounds up on a tie. Saturation keeps a NaN one.
+    __mmask32 up =
+        _mm512_cmpgt_epu16_mask(low | (high & _mm512_set1_epi16(1)), _mm512_set1_epi16(INT16_MIN));
+    __m512i rounded = _mm512_mask_adds_epu16(high, up, high, _mm512_set1_epi16(1));
+    return write_bytes(to, _mm512_max_epi16(rounded, high), vector_bytes);
+  }
+#elif defined(__AVX2__)
   if constexpr (same<S, BrainHalf>) {
     __m256i order =
         _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302));
