@@ -230,6 +230,15 @@ def test_jax_program_does_not_grow_with_the_chunks(backend):
     assert many.compile().memory_analysis().temp_size_in_bytes < 0.15 * 2048 * 4096 * 4
 
 
+@pytest.mark.needs("jax")
+def test_jax_holds_no_copy_of_the_hidden_states(backend):
+    loss = backend.jax.grad(lambda *a: lk.linear_cross_entropy(*a, chunk_size=32), (0, 1))
+    hidden = normal(4001, 256)
+    arrays = map(backend.asarray, (hidden, normal(64, 256), np.zeros(len(hidden), np.int32)))
+    memory = backend.jax.jit(loss).lower(*arrays).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < hidden.nbytes / 4
+
+
 @pytest.mark.needs("torch")
 def test_torch_program_does_not_grow_with_the_chunks(backend):
     torch, sizes = backend.xp, []

@@ -37,30 +37,52 @@ def map_projected(backend: Backend, projection: Projection) -> Array:
     def losses(shared: Arrays, chunk: Arrays) -> Array:
         return projection._replace(**with_layer_in(shared, dtype), **chunk).losses(backend)
 
-    chunks = {name: in_chunks(name, array) for name, array in projection.per_token().items()}
+    own = projection.per_token()
     fields = projection._asdict().items()
-    shared = {name: a for name, a in fields if isinstance(a, jax.Array) and name not in chunks}
+    shared = {name: a for name, a in fields if isinstance(a, jax.Array) and name not in own}
     # The chunks' gradients are added in the dtype of these.
     shared = with_layer_in(shared, backend.compute_dtype(dtype))
+    if projection.summed and order == "C":
+        # Left in their own shape, the hidden states and their gradient are never copied.
+        return _total(losses, size, shared, own)[None, None]
+    chunks = {name: in_chunks(name, array) for name, array in own.items()}
     if projection.summed:
-        return _total(losses, shared, chunks)[None, None]
-    return _each(losses, shared, chunks).reshape(-1, 1, order=order)[:tokens]
-
-
-def _each(losses: Losses, shared: Arrays, chunks: Arrays) -> Array:
+        return _total(losses, 1, shared, chunks)[None, None]
     recomputed = jax.checkpoint(functools.partial(losses, shared), prevent_cse=False)
-    return jax.lax.map(recomputed, chunks)
+    return jax.lax.map(recomputed, chunks).reshape(-1, 1, order=order)[:tokens]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _total(losses: Losses, shared: Arrays, chunks: Arrays) -> Array:
-    return xla.accurate_sum(_each(losses, shared, chunks).ravel(), 0)[0]
+def _starts(arrays: Arrays, stride: int) -> Array:
+    return jnp.arange(0, len(arrays["labels"]), stride)
+
+
+def _chunk(arrays: Arrays, start: Array, stride: int) -> Arrays:
+    """A slice that would pass the end moves back, so its first tokens are repeats to skip."""
+    parts = {name: jax.lax.dynamic_slice_in_dim(a, start, stride) for name, a in arrays.items()}
+    chunk = {name: part.reshape(-1, part.shape[-1]) for name, part in parts.items()}
+    repeats = start + stride - len(arrays["labels"])
+    repeated = jnp.arange(len(chunk["labels"]))[:, None] < repeats
+    return chunk | {"labels": jnp.where(repeated, SKIP, chunk["labels"])}
+
+
+def _add_chunk(array: Array, chunk: Array, start: Array, stride: int) -> Array:
+    part = jax.lax.dynamic_slice_in_dim(array, start, stride)
+    return jax.lax.dynamic_update_slice_in_dim(array, part + chunk.reshape(part.shape), start, 0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _total(losses: Losses, stride: int, shared: Arrays, tokens: Arrays) -> Array:
+    """A chunk is `stride` entries along the first axis of the `tokens`' arrays."""
+    values = jax.lax.map(
+        lambda start: losses(shared, _chunk(tokens, start, stride)), _starts(tokens, stride)
+    )
+    return xla.accurate_sum(values.ravel(), 0)[0]
 
 
 @functools.partial(_total.defjvp, symbolic_zeros=True)
-def _total_jvp(losses: Losses, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _total_jvp(losses: Losses, stride: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Take each chunk's gradient while its logits are at hand, which saves computing them again."""
-    shared, chunks = primals
+    shared, tokens = primals
     moving = [{n: t for n, t in part.items() if type(t) is not SymbolicZero} for part in tangents]
 
     def with_gradients(chunk: Arrays) -> tuple[Array, Arrays, Arrays]:
@@ -71,7 +93,9 @@ def _total_jvp(losses: Losses, primals: Any, tangents: Any) -> tuple[Array, Arra
         )
         return values, *pull(jnp.ones_like(values))
 
-    def step(sums: Arrays, chunk: Arrays) -> Any:
+    def step(gradients: list[Arrays], start: Array) -> Any:
+        (sums, each), chunk = gradients, _chunk(tokens, start, stride)
+
         def add() -> Any:
             values, of_all, own = with_gradients(chunk)
             return jax.tree.map(jnp.add, sums, of_all), (values, own)
@@ -81,15 +105,15 @@ def _total_jvp(losses: Losses, primals: Any, tangents: Any) -> tuple[Array, Arra
             return sums, (values, {name: jnp.zeros_like(chunk[name]) for name in moving[1]})
 
         # The branch also stops JAX from hoisting constants of the logits' size out of the loop.
-        return jax.lax.cond(jnp.any(chunk["labels"] != SKIP), add, skip)
+        added, (values, own) = jax.lax.cond(jnp.any(chunk["labels"] != SKIP), add, skip)
+        return [added, {n: _add_chunk(each[n], own[n], start, stride) for n in own}], values
 
-    start: Arrays = {name: jnp.zeros_like(shared[name]) for name in moving[0]}
-    scanned: Any = jax.lax.scan(step, start, chunks)
-    of_all, (values, own) = scanned
+    zeros = [{n: jnp.zeros_like(primals[i][n]) for n in part} for i, part in enumerate(moving)]
+    gradients, values = jax.lax.scan(step, zeros, _starts(tokens, stride))
     total = xla.accurate_sum(values.ravel(), 0)[0]
 
     def along(gradient: Array, tangent: Array) -> Array:
         return (gradient.astype(total.dtype) * tangent.astype(total.dtype)).sum()
 
-    changes = jax.tree.leaves(jax.tree.map(along, [of_all, own], moving))
+    changes = jax.tree.leaves(jax.tree.map(along, gradients, moving))
     return total, sum(changes, jnp.zeros_like(total))
