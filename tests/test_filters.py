@@ -61,6 +61,24 @@ def test_the_kept_set_is_exact_in_a_large_batch(backend, name):
     assert_close(backend.run(lk.filter_logits, x, **options), expected)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("top_k", [0, 12, 400])
+def test_the_kept_set_on_thousands_of_different_rows(backend, top_k):
+    """A selection's rarer turns depend on the data. The reference is a sort in float64."""
+    rng, count = np.random.default_rng(0), 3000
+    x = normal(count, 1000, scale=1) * f32(rng.uniform(0.1, 6, (count, 1)))
+    x[::4], top_p = np.round(x[::4] * 8) / 8, f32(rng.uniform(0.05, 0.999, (count, 1)))
+    kept = backend.run(lk.filter_logits, x, top_k=top_k, top_p=top_p) > -inf
+
+    order = np.argsort(-x, stable=True)
+    masses = np.exp(np.take_along_axis(x, order[:, : top_k or None], -1).astype(float))
+    short_by = top_p * (1 - 2.0**-22) - (masses.cumsum(-1) - masses) / masses.sum(-1)[:, None]
+    expected = np.argsort(order) < (short_by > 0).sum(-1, keepdims=True)
+    decided = np.abs(short_by).min(-1) > 2.0**-22  # Nearer than that, float32 rounding decides.
+    assert decided.mean() > 0.99
+    np.testing.assert_array_equal(kept[decided], expected[decided])
+
+
 HALVES = log(f32([0.125, 0.5, 0.125, 0.25]))
 
 

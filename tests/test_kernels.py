@@ -63,6 +63,11 @@ def test_each_instruction_set_keeps_the_contract(backend, instruction_set, dtype
         test_filters.test_the_kept_set_is_exact(backend, name, dtype)
 
 
+def test_each_instruction_set_selects(backend, instruction_set):
+    for top_k in (0, 12, 400):
+        test_filters.test_the_kept_set_on_thousands_of_different_rows(backend, top_k)
+
+
 @dtypes("float16", "bfloat16")
 @pytest.mark.parametrize("peak", [0.125, 0.25, 1, 1.5])
 def test_each_instruction_set_rounds_ties_to_even(backend, instruction_set, dtype, peak):

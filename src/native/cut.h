@@ -82,7 +82,8 @@ OUTLINE Boundary<T> select(T* values, T* spare, int64_t size, double target,
       end = values, values = spare, spare = end;
       size = above, low = pivot;
     } else {
-      double each = masses ? (*masses)(pivots)[0] : 1;
+      // A halfway pivot can lie above the peak, where there is no mass to ask for.
+      double each = masses && equal ? (*masses)(pivots)[0] : 1;
       target -= weight;
       if (equal && each * equal >= target) {
         int64_t ties = target > 0 ? int64_t(target / each) : 0;
