@@ -173,3 +173,16 @@ def test_portable_has_its_own_jit_cache(backend):
 def test_a_jax_array_does_not_follow_numpy_logits(backend):
     with pytest.raises(TypeError, match=r"(?is)(?=.*jax)(?=.*numpy)"):
         lk.cross_entropy(X, backend.asarray(LABELS))
+
+
+@pytest.mark.parametrize("option", ["top_k", "top_p"])
+def test_shard_map_with_only_a_filter_split(backend, option):
+    mesh, split = jax.sharding.Mesh(jax.devices()[:1], ("rows",)), jax.P("rows")
+    limit = np.int32([5, 9]) if option == "top_k" else f32([0.5, 0.9])
+    filtered = jax.shard_map(
+        lambda x, limit: lk.filter_logits(x, **{option: limit}),
+        mesh=mesh,
+        in_specs=(jax.P(), split),
+        out_specs=split,
+    )
+    same(np.asarray(filtered(LONG, limit)), oracle.filter_logits(LONG, **{option: limit}))

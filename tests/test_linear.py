@@ -189,6 +189,13 @@ def test_no_tokens(backend):
     assert loss == 0
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_no_features(backend, reduction):
+    layer = HIDDEN[..., :0], WEIGHT[:, :0], BIAS
+    expected = oracle.cross_entropy(np.tile(BIAS, (2, 4, 1)), TARGETS, reduction=reduction)
+    assert_close(backend.run(chunked, *layer, reduction=reduction), expected)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

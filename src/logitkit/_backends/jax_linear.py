@@ -29,7 +29,7 @@ def map_projected(backend: Backend, projection: Projection) -> Array:
     def in_chunks(name: str, array: Array) -> Array:
         filler = SKIP if name == "labels" else 0
         padded = jnp.pad(array, ((0, -tokens % size), (0, 0)), constant_values=filler)
-        return padded.reshape(-1, size, array.shape[1], order=order)
+        return padded.reshape(len(padded) // size, size, array.shape[1], order=order)
 
     def with_layer_in(arrays: Arrays, dtype: Any) -> Arrays:
         return arrays | {n: arrays[n].astype(dtype) for n in ("weight", "bias") if n in arrays}
@@ -59,7 +59,7 @@ def _starts(arrays: Arrays, stride: int) -> Array:
 def _chunk(arrays: Arrays, start: Array, stride: int) -> Arrays:
     """A slice that would pass the end moves back, so its first tokens are repeats to skip."""
     parts = {name: jax.lax.dynamic_slice_in_dim(a, start, stride) for name, a in arrays.items()}
-    chunk = {name: part.reshape(-1, part.shape[-1]) for name, part in parts.items()}
+    chunk = {name: jax.lax.collapse(part, 0, -1) for name, part in parts.items()}
     repeats = start + stride - len(arrays["labels"])
     repeated = jnp.arange(len(chunk["labels"]))[:, None] < repeats
     return chunk | {"labels": jnp.where(repeated, SKIP, chunk["labels"])}

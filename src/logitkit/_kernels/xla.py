@@ -94,6 +94,8 @@ def _bisect(x: Array, keeps: Callable[[Array], Array]) -> Array:
 
     extremes = x.min(-1, keepdims=True), x.max(-1, keepdims=True)
     bounds = tuple(ordered(lax.bitcast_convert_type(value, integer)) for value in extremes)
+    # A first step outside the loop gives the bounds their final type under shard_map.
+    bounds = narrow(bounds)
     return as_float(lax.while_loop(lambda b: jnp.any(b[0] < b[1]), narrow, bounds)[1])
 
 
