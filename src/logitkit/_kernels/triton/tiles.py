@@ -79,9 +79,10 @@ def read_flags(operand: Operand, tile: Tile) -> Values:
 @triton.jit
 def write(operand: Operand, tile: Tile, values: Values) -> None:
     if _INTERPRETED and operand[0].dtype.element_ty == tl.bfloat16:
-        # The interpreter truncates where a card rounds to even.
+        # The interpreter's cast truncates and garbles subnormals, where a card rounds to even.
         bits = values.to(tl.uint32, bitcast=True)
-        values = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     tl.store(address(operand, tile, tile.columns), values, tile.has_entry)
 
 
