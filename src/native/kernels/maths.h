@@ -1,7 +1,7 @@
 // Elementary functions and sums on vectors.
 #pragma once
 
-#include "vectors.h"
+#include "kernels/vectors.h"
 
 namespace {
 
@@ -10,7 +10,7 @@ template <class T> struct Format;
 template <>
 struct Format<float> {
   using Bits = Vec<uint32_t>;
-  static constexpr int mantissa = 23, bias = 127, log_terms = 5;
+  static constexpr int mantissa = 23, bias = 127, log_terms = 5, expm1_terms = 14;
   static constexpr float tiny = 0x1p-126f;
   static constexpr float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
   static constexpr float log2e_high = 0x1.715476p0f, log2e_low = 0x1.4ae0cp-26f;
@@ -23,7 +23,7 @@ struct Format<float> {
 template <>
 struct Format<double> {
   using Bits = Vec<uint64_t>;
-  static constexpr int mantissa = 52, bias = 1023, log_terms = 11;
+  static constexpr int mantissa = 52, bias = 1023, log_terms = 11, expm1_terms = 24;
   static constexpr double tiny = 0x1p-1022;
   static constexpr double ln2_high = 0x1.62e42feep-1, ln2_low = 0x1.a39ef35793c76p-33;
   static constexpr double log2e_high = 0x1.71547652b82fep0, log2e_low = 0x1.777d0ffda0d24p-56;
@@ -43,7 +43,7 @@ template <class T, int N>
 INLINE Vec<T> polynomial(const T (&series)[N], Vec<T> x) {
   Vec<T> result = splat(series[0]);
 #pragma GCC unroll 16
-  for (int i = 1; i < N; i++) result = fused(result, x, splat(series[i]));
+  for (int i = 1; i < N; i++) result = fma(result, x, splat(series[i]));
   return result;
 }
 
@@ -66,17 +66,41 @@ INLINE Vec<T> log1p_of(Vec<T> x) {
   return twos * F::ln2_high + (f - (half_square - small));
 }
 
-// What the rounded `sum` of a and b leaves out.
+template <class T>
+struct InverseFactorials {
+  T of[Format<T>::expm1_terms + 1] = {1};
+  constexpr InverseFactorials() {
+    double factorial = 1;
+    for (int n = 1; n <= Format<T>::expm1_terms; n++) of[n] = T(1 / (factorial *= n));
+  }
+};
+
+// exp(x) - 1 - x for |x| < 2, by its Taylor series. The odd and even powers make two short chains.
+template <class T>
+INLINE Vec<T> expm1_minus_x(Vec<T> x) {
+  constexpr int last = Format<T>::expm1_terms;
+  static constexpr InverseFactorials<T> inverse;
+  Vec<T> square = x * x, even = splat(inverse.of[last]), odd = splat(inverse.of[last - 1]);
+#pragma GCC unroll 16
+  for (int power = last - 2; power >= 2; power -= 2) {
+    even = fma(even, square, splat(inverse.of[power]));
+    if (power > 2) odd = fma(odd, square, splat(inverse.of[power - 1]));
+  }
+  return fma(odd, x, even) * square;
+}
+
+// What the rounded `sum` of a and b leaves out (Knuth's two-sum).
 template <class V>
 INLINE V rounding_error(V a, V b, V sum) {
   V b_part = sum - a;
   return (a - (sum - b_part)) + (b - b_part);
 }
 
-// A sum in each lane whose error does not grow with the number of terms.
+// A sum in each lane, good to the last bit or two for up to about 2^14 terms. Past that, `low`
+// itself rounds too often.
 template <class T>
-struct Total {
-  Vec<T> high = {}, low = {};
+struct CompensatedSum {
+  Vec<T> high, low;
 
   INLINE void add(Vec<T> term) {
     Vec<T> sum = high + term;

@@ -4,10 +4,16 @@
 
 #include <string.h>
 
-#include "run.h"
+#include "runtime/run.h"
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#if defined(__AVX2__) && !(defined(__FMA__) && defined(__F16C__))
+#error "The AVX2 kernels also need FMA and F16C."
 #endif
 
 #if defined(LOGITKIT_SMALL_CODE)
@@ -30,7 +36,11 @@ constexpr int vector_bytes = 32;
 constexpr int vector_bytes = 16;
 #endif
 
-constexpr bool has_fused = vector_bytes > 16;
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool has_fma = true;
+#else
+constexpr bool has_fma = false;
+#endif
 
 template <class E, int N>
 struct VectorOf {
@@ -41,14 +51,15 @@ template <class T> constexpr int lanes = vector_bytes / sizeof(T);
 template <class E, class T> using Lanes = typename VectorOf<E, lanes<T>>::type;
 template <class T> using Vec = Lanes<T, T>;
 template <class T> using Mask = decltype(Vec<T>{} < Vec<T>{});
+template <class T> using MaskLane = decltype(+Mask<T>{}[0]);
 using Floats = Vec<float>;
 using Doubles = Vec<double>;
 using Words = Vec<uint32_t>;
 
-struct Half {
+struct Float16 {
   uint16_t bits;
 };
-struct BrainHalf {
+struct BFloat16 {
   uint16_t bits;
 };
 
@@ -56,6 +67,7 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr Type type_of = same<T, float> ? Type::f32 : Type::f64;
 template <class T> constexpr T infinity = T(__builtin_inf());
+template <class T> constexpr T largest = same<T, float> ? T(__FLT_MAX__) : T(__DBL_MAX__);
 template <class T> constexpr T not_a_number = T(__builtin_nan(""));
 
 template <class T> constexpr unsigned all_lanes = (1u << lanes<T>)-1;
@@ -66,7 +78,7 @@ template <class T> INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
 
 // Compiles `body` twice, so that the usual copy loses its tests for the rare case.
 template <class Body>
-INLINE auto apart(bool rare, Body body) {
+INLINE auto unswitch(bool rare, Body body) {
   if (RARELY(rare)) return body();
   return body();
 }
@@ -80,17 +92,27 @@ INLINE Vec<T> lane_numbers() {
 }
 
 #if defined(__AVX512F__)
-INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE Doubles fused(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
 INLINE unsigned bits_at_least(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 INLINE unsigned bits_at_least(Doubles a, Doubles b) { return _mm512_cmp_pd_mask(a, b, _CMP_GE_OQ); }
 #elif defined(__AVX2__)
-INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Doubles fused(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
 INLINE unsigned bits_at_least(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a >= b)); }
 INLINE unsigned bits_at_least(Doubles a, Doubles b) { return _mm256_movemask_pd(Doubles(a >= b)); }
 #else
-template <class V> INLINE V fused(V a, V b, V c) { return a * b + c; }
+#if defined(__aarch64__)
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
+INLINE Doubles fma(Doubles a, Doubles b, Doubles c) {
+  return Doubles(vfmaq_f64(float64x2_t(c), float64x2_t(a), float64x2_t(b)));
+}
+#else
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return a * b + c; }
+#endif
 template <class V>
 INLINE unsigned bits_at_least(V a, V b) {
   auto mask = a >= b;
@@ -160,6 +182,35 @@ INLINE V fold(V values, Combine combine) {
   return values;
 }
 
+template <class V> INLINE V max_of_lanes(V values) { return fold(values, greater<V>); }
+template <class V>
+INLINE V sum_of_lanes(V values) {
+  return fold(values, [](V a, V b) LAMBDA { return a + b; });
+}
+
+// Transposes a square of vectors, by swapping ever smaller blocks across the diagonal.
+template <class T, int Half = lanes<T> / 2>
+INLINE void transpose(Vec<T> (&square)[lanes<T>]) {
+#pragma GCC unroll 16
+  for (int row = 0; row < lanes<T>; row++) {
+    if (row & Half) continue;
+    Vec<T> a = square[row], b = square[row + Half], first, second;
+#if defined(__clang__)
+#pragma unroll
+    for (int lane = 0; lane < lanes<T>; lane++) {
+      first[lane] = lane & Half ? b[lane ^ Half] : a[lane];
+      second[lane] = lane & Half ? b[lane] : a[lane ^ Half];
+    }
+#else
+    Mask<T> lane = lane_numbers<MaskLane<T>>();
+    Mask<T> order = (lane & ~Half) + (lane & Half) * (lanes<T> / Half);
+    first = __builtin_shuffle(a, b, order), second = __builtin_shuffle(a, b, order + Half);
+#endif
+    square[row] = first, square[row + Half] = second;
+  }
+  if constexpr (Half > 1) transpose<T, Half / 2>(square);
+}
+
 // Reads the first `bytes` of a V, and nothing past them. The rest is 0.
 template <class V>
 INLINE V read_bytes(const char* from, int bytes) {
@@ -213,7 +264,7 @@ INLINE Words widen(Shorts values) {
 #endif
 }
 
-INLINE Floats from_half(Shorts values) {
+INLINE Floats from_float16(Shorts values) {
 #if defined(__AVX512F__)
   return _mm512_maskz_cvtph_ps(0xffff, __m256i(values));
 #elif defined(__AVX2__)
@@ -226,7 +277,7 @@ INLINE Floats from_half(Shorts values) {
 #endif
 }
 
-INLINE Shorts to_half(Floats values) {
+INLINE Shorts to_float16(Floats values) {
 #if defined(__AVX512F__)
   return Shorts(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
@@ -241,7 +292,7 @@ INLINE Shorts to_half(Floats values) {
 #endif
 }
 
-INLINE Shorts to_brain_half(Floats values) {
+INLINE Shorts to_bfloat16(Floats values) {
   Words bits = Words(values);
   // Rounding could carry a NaN into another number. Cut short, a quiet one stays NaN.
   bits += (0x7fff + (bits >> 16 & 1)) & Words(values == values);
@@ -251,16 +302,16 @@ INLINE Shorts to_brain_half(Floats values) {
 // Reads `count` adjacent values stored as S.
 template <class T, class S>
 INLINE Vec<T> load(const char* from, int count) {
-  if constexpr (same<S, Half>) return from_half(read_bytes<Shorts>(from, 2 * count));
-  else if constexpr (same<S, BrainHalf>)
+  if constexpr (same<S, Float16>) return from_float16(read_bytes<Shorts>(from, 2 * count));
+  else if constexpr (same<S, BFloat16>)
     return Floats(widen(read_bytes<Shorts>(from, 2 * count)) << 16);
   else return read_bytes<Vec<T>>(from, sizeof(T) * count);
 }
 
 template <class T, class S>
 INLINE void store(char* to, Vec<T> values, int count) {
-  if constexpr (same<S, Half>) write_bytes(to, to_half(values), 2 * count);
-  else if constexpr (same<S, BrainHalf>) write_bytes(to, to_brain_half(values), 2 * count);
+  if constexpr (same<S, Float16>) write_bytes(to, to_float16(values), 2 * count);
+  else if constexpr (same<S, BFloat16>) write_bytes(to, to_bfloat16(values), 2 * count);
   else write_bytes(to, values, sizeof(T) * count);
 }
 
@@ -268,7 +319,7 @@ INLINE void store(char* to, Vec<T> values, int count) {
 template <class T, class S>
 INLINE void store_pair(char* to, Vec<T> first, Vec<T> second) {
 #if defined(__AVX512F__)
-  if constexpr (same<S, BrainHalf>) {
+  if constexpr (same<S, BFloat16>) {
     __m512i even = __m512i(lane_numbers<uint32_t>() * 0x40004 + 0x20000);
     __m512i low = _mm512_permutex2var_epi16(__m512i(first), even, __m512i(second));
     __m512i high =
@@ -280,7 +331,7 @@ INLINE void store_pair(char* to, Vec<T> first, Vec<T> second) {
     return write_bytes(to, _mm512_max_epi16(rounded, high), vector_bytes);
   }
 #elif defined(__AVX2__)
-  if constexpr (same<S, BrainHalf>) {
+  if constexpr (same<S, BFloat16>) {
     __m256i order =
         _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302));
     __m256i a = _mm256_shuffle_epi8(__m256i(first), order),
@@ -339,21 +390,35 @@ INLINE void scatter_as(char* to, int64_t step, Vec<T> values, int count) {
   copy_spaced<S>(to, step, packed, sizeof(S), count);
 }
 
-// Reads `count` values that lie `step` bytes apart. They are T, or half precision for float.
-template <class T>
-OUTLINE Vec<T> gather(Type type, const char* from, int64_t step, int count) {
-  if constexpr (same<T, float>) {
-    if (type == Type::f16) return gather_as<T, Half>(from, step, count);
-    if (type == Type::bf16) return gather_as<T, BrainHalf>(from, step, count);
-  }
-  return gather_as<T, T>(from, step, count);
+OUTLINE double read_real(Type type, const char* from) {
+  if (type == Type::f64) return read<double>(from);
+  if (type == Type::f32) return read<float>(from);
+  return (type == Type::f16 ? load<float, Float16>(from, 1) : load<float, BFloat16>(from, 1))[0];
 }
 
+// Reads `count` floats of any type that lie `step` bytes apart. The other lanes are 0.
+template <class T>
+OUTLINE Vec<T> gather(Type type, const char* from, int64_t step, int count) {
+  if (type == type_of<T>) return gather_as<T, T>(from, step, count);
+  if constexpr (same<T, float>) {
+    if (type == Type::f16) return gather_as<T, Float16>(from, step, count);
+    if (type == Type::bf16) return gather_as<T, BFloat16>(from, step, count);
+  }
+  T values[lanes<T>] = {};
+  if (type == Type::f64) {
+    for (int lane = 0; lane < count; lane++) values[lane] = T(read<double>(from + lane * step));
+  } else {
+    for (int lane = 0; lane < count; lane++) values[lane] = T(read_real(type, from + lane * step));
+  }
+  return read<Vec<T>>(reinterpret_cast<char*>(values));
+}
+
+// Writes `count` values `step` bytes apart. They are T, or half precision for float.
 template <class T>
 OUTLINE void scatter(Type type, char* to, int64_t step, Vec<T> values, int count) {
   if constexpr (same<T, float>) {
-    if (type == Type::f16) return scatter_as<T, Half>(to, step, values, count);
-    if (type == Type::bf16) return scatter_as<T, BrainHalf>(to, step, values, count);
+    if (type == Type::f16) return scatter_as<T, Float16>(to, step, values, count);
+    if (type == Type::bf16) return scatter_as<T, BFloat16>(to, step, values, count);
   }
   scatter_as<T, T>(to, step, values, count);
 }
@@ -367,25 +432,25 @@ OUTLINE Mask<T> gather_flags(const char* from, int64_t step, int count) {
   return load_flags<T>(packed, lanes<T>);
 }
 
-// A per-row parameter that is a float.
-INLINE double number_at(const Operand& operand, int64_t row) {
-  const char* from = operand.data + row * operand.row_step;
-  return operand.type == Type::f32 ? read<float>(from) : read<double>(from);
+template <class T>
+INLINE T read_as(Type type, const char* from) {
+  return type == type_of<T> ? read<T>(from) : T(read_real(type, from));
 }
 
-// A per-row parameter of any integer type.
-INLINE int64_t integer_at(const Operand& operand, int64_t row) {
-  const char* from = operand.data + row * operand.row_step;
-  if (operand.type == Type::i64) return read<int64_t>(from);
-  switch (operand.type) {
+OUTLINE int64_t read_narrow_integer(Type type, const char* from) {
+  switch (type) {
     case Type::i8: return read<int8_t>(from);
-    case Type::u8: return read<uint8_t>(from);
     case Type::i16: return read<int16_t>(from);
     case Type::u16: return read<uint16_t>(from);
-    case Type::i32: return read<int32_t>(from);
     case Type::u32: return read<uint32_t>(from);
-    default: return int64_t(lesser<uint64_t>(read<uint64_t>(from), INT64_MAX));
+    case Type::u64: return int64_t(lesser<uint64_t>(read<uint64_t>(from), INT64_MAX));
+    default: return read<uint8_t>(from);
   }
+}
+
+INLINE int64_t read_integer(Type type, const char* from) {
+  if (type == Type::i64) return read<int64_t>(from);
+  return type == Type::i32 ? read<int32_t>(from) : read_narrow_integer(type, from);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "threads.h"
+#include "runtime/threads.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -9,9 +9,13 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
+#include <exception>
 #include <mutex>
-#include <system_error>
 #include <thread>
+
+#include "runtime/cpu_quota.h"
+#include "runtime/float_mode.h"
+#include "runtime/interrupt.h"
 
 namespace {
 
@@ -24,6 +28,7 @@ struct Job {
   // Each thread starts far from the others, so that it walks adjacent rows and faults in its own
   // pages. It then takes what is left, so nobody waits for a thread that has not started.
   void take_part() {
+    DefaultFloatMode mode;
     int start = joined++ % threads * work.pieces / threads;
     for (int offset = 0; offset < work.pieces; offset++) {
       int piece = (start + offset) % work.pieces;
@@ -41,10 +46,9 @@ void spin_briefly(Done done) {
 
 class Pool {
  public:
-  void run(Job& job) {
-    // When another Python thread has the pool, the cores are busy anyway.
-    std::unique_lock turn(turn_, std::try_to_lock);
-    if (!turn) return job.take_part();
+  void run(Job& job, Interrupt* interrupt) {
+    // When another call has the pool, the cores are busy anyway.
+    if (busy_.exchange(true)) return job.take_part();
     grow(job.threads - 1);
     {
       std::lock_guard lock(mutex_);
@@ -58,15 +62,22 @@ class Pool {
       places_ = 0;
     }
     spin_briefly([&] { return working_ == 0; });
-    std::unique_lock lock(mutex_);
-    finished_.wait(lock, [&] { return working_ == 0; });
+    while (!finishes_within(Interrupt::interval)) {
+      if (interrupt) interrupt->poll();
+    }
+    busy_ = false;
   }
 
  private:
+  bool finishes_within(std::chrono::milliseconds time) {
+    std::unique_lock lock(mutex_);
+    return finished_.wait_for(lock, time, [&] { return working_ == 0; });
+  }
+
   void grow(int workers) {
     try {
       for (; workers_ < workers; workers_++) std::thread([this] { serve(); }).detach();
-    } catch (const std::system_error&) {
+    } catch (const std::exception&) {
       // The threads that exist do all of the work.
     }
   }
@@ -86,7 +97,8 @@ class Pool {
     }
   }
 
-  std::mutex turn_, mutex_;
+  std::atomic<bool> busy_{false};
+  std::mutex mutex_;
   std::condition_variable posted_, finished_;
   Job* job_ = nullptr;
   std::atomic<int> places_{0}, working_{0};
@@ -102,27 +114,37 @@ bool forked = false;
   forked = true;
 });
 
+int allowed_cpus() {
+#if defined(__linux__)
+  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+    return CPU_COUNT(&allowed);
+#endif
+  return int(std::thread::hardware_concurrency());
+}
+
+const int quota = cpu_quota("");
+
 }  // namespace
 
 int default_thread_count() {
-  int count = int(std::thread::hardware_concurrency());
-#if defined(__linux__)
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-    count = CPU_COUNT(&allowed);
-#endif
+  int count = allowed_cpus();
   const char* setting = std::getenv("OMP_NUM_THREADS");
-  int wanted = setting ? std::atoi(setting) : 0;
-  return std::max(1, wanted > 0 ? std::min(wanted, count) : count);
+  for (int limit : {quota, setting ? std::atoi(setting) : 0}) {
+    if (limit > 0) count = std::min(count, limit);
+  }
+  return std::max(1, count);
 }
 
-void run_on_threads(const Work& work, int threads, bool with_openmp) {
-  Job job{work, std::min(threads, work.pieces)};
-  if (job.threads == 1) return job.take_part();
-  if (with_openmp && !forked) {
+void run_on_threads(const Work& work, const Threads& threads) {
+  Job job{work, std::min(threads.count, work.pieces)};
+  if (job.threads <= 1) return job.take_part();
+  if (threads.openmp && !forked) {
     using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
     static auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-    if (parallel)
-      return parallel([](void* job) { static_cast<Job*>(job)->take_part(); }, &job, threads, 0);
+    auto take_part = [](void* job) { static_cast<Job*>(job)->take_part(); };
+    if (parallel) return parallel(take_part, &job, threads.count, 0);
   }
-  pool->run(job);
+  pool->run(job, threads.interrupt);
 }
+
+bool interrupted(const Threads& threads) { return threads.interrupt && threads.interrupt->poll(); }

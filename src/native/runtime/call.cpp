@@ -1,0 +1,257 @@
+#include "runtime/call.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "runtime/float_mode.h"
+
+namespace {
+
+constexpr int64_t least_piece_cost = 32768;
+constexpr int64_t row_overhead = 24, draw_cost = 512, listed_cost = 16;
+constexpr int64_t widest_vector = 16, widest_panel = 128;
+
+[[noreturn]] void refuse(Slot slot, const char* reason) {
+  throw std::invalid_argument(std::string("the kernel's ") + slot_info[slot].name + " " + reason);
+}
+
+int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+}  // namespace
+
+int64_t Array::bytes() const {
+  int64_t most = 0;
+  for (int axis = 0; axis < rank; axis++) {
+    if (shape[axis] > 1) most = std::max(most, shape[axis] * strides[axis]);
+  }
+  return most;
+}
+
+Slot find_slot(std::string_view name, bool may_be_unknown) {
+  for (int slot = 0; slot < SlotCount && !name.empty(); slot++) {
+    if (name[0] == slot_info[slot].name[0] && name == slot_info[slot].name) return Slot(slot);
+  }
+  if (may_be_unknown) return SlotCount;
+  throw std::invalid_argument("there is no slot named " + std::string(name));
+}
+
+Call::Call(const Kernel& kernel, const Array& x, int64_t axis)
+    : kernel_(kernel),
+      float_type_(x.type == Type::f64 ? Type::f64 : Type::f32),
+      axis_(int(axis)),
+      rank_(x.rank - 1) {
+  if (axis < 0 || axis >= x.rank) refuse(X, "has no such axis");
+  run_.present = 0, run_.rows = 1, run_.length = x.shape[axis], run_.list_size = 0;
+  if (run_.length < 1 || run_.length > INT32_MAX) refuse(X, "needs 1 to 2**31 - 1 entries a row");
+  for (int at = 0; at < rank_; at++) run_.rows *= shape_[at] = x.shape[at + (at >= axis)];
+  bind(X, x);
+}
+
+void Call::check_type(Slot slot, Type type) const {
+  const SlotInfo& info = slot_info[slot];
+  bool fits;
+  if (info.holds == Holds::flags) {
+    fits = type == Type::boolean;
+  } else if (info.holds == Holds::integers) {
+    fits =
+        info.role == Role::operand ? type >= Type::boolean : type == Type::i64 || type == Type::i32;
+  } else if (info.role == Role::operand) {
+    fits = type <= Type::f64;
+  } else {
+    bool half_will_do = info.extent == Extent::entry && float_type_ == Type::f32;
+    fits = type == float_type_ || (half_will_do && type <= Type::bf16);
+  }
+  if (!fits) refuse(slot, "has the wrong dtype");
+}
+
+void Call::bind(Slot slot, const Array& array) {
+  const SlotInfo& info = slot_info[slot];
+  check_type(slot, array.type);
+  if (info.extent == Extent::call) {
+    if (std::count(array.shape, array.shape + array.rank, 1) != array.rank)
+      refuse(slot, "must be one value");
+    return add(slot, {array.data, 0, 0, array.type}, nullptr, 0);
+  }
+  bool has_axis = array.rank == rank_ + 1;
+  if (!has_axis && array.rank != rank_ && array.rank != 0) refuse(slot, "has the wrong rank");
+  int64_t size = has_axis ? array.shape[axis_] : 1, wanted = 1;
+  switch (info.extent) {
+    case Extent::entry: wanted = size == 1 && info.role == Role::operand ? 1 : run_.length; break;
+    case Extent::three: wanted = 3; break;
+    case Extent::stats: wanted = kernel_.stats_size; break;
+    case Extent::list:
+      if (run_.present & slots<Draws, Indices, Tokens>) refuse(slot, "is a second list");
+      wanted = run_.list_size = slot == Indices ? std::min(size, run_.length) : size;
+      break;
+    default: break;
+  }
+  if (size != wanted) refuse(slot, "has the wrong size on the axis");
+  int64_t step = size > 1 ? array.strides[axis_] : 0;
+  add(slot, {array.data, step, 0, array.type}, &array, has_axis ? axis_ : most_axes);
+}
+
+void Call::bind(Slot slot, double number) {
+  const SlotInfo& info = slot_info[slot];
+  // Of the saved values, only `factor` can be a number, and only for a kernel that reads it.
+  bool only_read = info.role == Role::operand || (slot == Factor && kernel_.needs >> slot & 1);
+  if (info.holds != Holds::reals || !only_read) refuse(slot, "cannot be this number");
+  numbers_[slot].real = number;
+  add(slot, {reinterpret_cast<char*>(&numbers_[slot]), 0, 0, Type::f64}, nullptr, 0);
+}
+
+void Call::bind(Slot slot, int64_t number) {
+  const SlotInfo& info = slot_info[slot];
+  if (info.holds != Holds::integers) return bind(slot, double(number));
+  if (info.role != Role::operand || info.extent == Extent::list) refuse(slot, "must be an array");
+  numbers_[slot].integer = number;
+  add(slot, {reinterpret_cast<char*>(&numbers_[slot]), 0, 0, Type::i64}, nullptr, 0);
+}
+
+// With no array, every row has the same value.
+void Call::add(Slot slot, Operand operand, const Array* array, int axis) {
+  if (has(run_, slot)) refuse(slot, "is given twice");
+  for (int at = 0; at < rank_; at++) {
+    int own = at + (at >= axis);
+    int64_t size = array && array->rank ? array->shape[own] : 1;
+    if (size != shape_[at] && (size != 1 || (array && slot_info[slot].role == Role::result)))
+      refuse(slot, "does not fit the shape of x");
+    strides_[at][bound_count_] = size == 1 ? 0 : array->strides[own];
+  }
+  run_.operands[slot] = operand;
+  run_.present |= Slots(1) << slot;
+  bound_[bound_count_++] = slot;
+}
+
+int64_t Call::cost() const {
+  int64_t each_listed = has(run_, Draws) ? draw_cost : listed_cost;
+  return run_.rows * (run_.length + row_overhead + run_.list_size * each_listed);
+}
+
+bool Call::can_use_threads() const {
+  if (run_.rows > 1) return cost() >= 2 * least_piece_cost;
+  return kernel_.splits_rows && run_.length > longest_whole_row;
+}
+
+bool Call::can_run_long() const { return has(run_, Draws) && run_.rows * run_.list_size > 4096; }
+
+// Joins batch axes that every operand steps through evenly, and puts last the one to run along.
+void Call::merge_axes() {
+  int kept = 0;
+  for (int at = 0; at < rank_; at++) {
+    if (shape_[at] == 1) continue;
+    bool even = kept > 0;
+    for (int i = 0; even && i < bound_count_; i++)
+      even = strides_[kept - 1][i] == strides_[at][i] * shape_[at];
+    if (even) shape_[kept - 1] *= shape_[at];
+    else shape_[kept++] = shape_[at];
+    if (kept - 1 != at) std::copy_n(strides_[at], bound_count_, strides_[kept - 1]);
+  }
+  if (kept == 0) {
+    shape_[kept++] = 1;
+    std::fill_n(strides_[0], bound_count_, 0);
+  }
+  rank_ = kept;
+  int last = rank_ - 1;
+  for (int at = 0; at < last; at++) {
+    int64_t spacing = std::abs(strides_[at][0]);
+    if (spacing && spacing < std::abs(strides_[last][0])) {
+      std::swap(shape_[at], shape_[last]);
+      std::swap_ranges(strides_[at], strides_[at] + bound_count_, strides_[last]);
+    }
+  }
+  for (int i = 0; i < bound_count_; i++) run_.operands[bound_[i]].row_step = strides_[last][i];
+  const Operand& x = run_.operands[X];
+  run_.across = shape_[last] >= 4 && x.row_step && std::abs(x.row_step) < std::abs(x.step);
+}
+
+void Call::run_rows(int64_t row, int64_t stop, Tally& tally) const {
+  Run run;
+  std::memcpy(&run, &run_, offsetof(Run, tally));
+  run.tally = &tally;
+  for (; row < stop; row += run.rows) {
+    for (int i = 0; i < bound_count_; i++) run.operands[bound_[i]] = run_.operands[bound_[i]];
+    run.rows = std::min(stop - row, shape_[rank_ - 1] - row % shape_[rank_ - 1]);
+    int64_t rest = row;
+    for (int at = rank_ - 1; at >= 0 && rest; at--) {
+      int64_t index = rest % shape_[at];
+      rest /= shape_[at];
+      for (int i = 0; i < bound_count_; i++)
+        run.operands[bound_[i]].data += index * strides_[at][i];
+    }
+    kernel_.run(run);
+  }
+}
+
+int64_t Call::rows_in_a_piece(int threads) const {
+  int64_t wanted = std::clamp<int64_t>(cost() / least_piece_cost, 1, most_pieces);
+  int64_t size = (run_.rows + wanted - 1) / wanted;
+  // Rows that lie side by side share pages, so a piece takes many. The pieces of a loss depend on
+  // the shape alone, or its sum would depend on the threads.
+  if (run_.across && !has(run_, Loss))
+    size = std::max(size, std::min(widest_panel, run_.rows / threads));
+  return run_.across || size > widest_vector ? round_up(size, widest_vector) : size;
+}
+
+Tally Call::run_pieces(Threads threads) {
+  int64_t size = rows_in_a_piece(threads.count);
+  int pieces = int((run_.rows + size - 1) / size);
+  // With too few long rows to share out evenly, all of the threads work on each in turn.
+  run_.threads = threads;
+  bool split = kernel_.splits_rows && run_.length > longest_whole_row &&
+               pieces < 4 * threads.count && pieces % threads.count != 0;
+  (split ? threads : run_.threads).count = 1;
+
+  Tally tallies[most_pieces], all = {};
+  auto run_piece = [&](int piece) {
+    Tally tally = {};
+    if (!interrupted(threads))
+      run_rows(piece * size, std::min(run_.rows, (piece + 1) * size), tally);
+    tallies[piece] = tally;
+  };
+  if (pieces == 1) {
+    run_piece(0);
+  } else {
+    auto call = [](void* context, int piece) {
+      (*static_cast<decltype(run_piece)*>(context))(piece);
+    };
+    run_on_threads({call, &run_piece, pieces}, threads);
+  }
+  for (int piece = 0; piece < pieces; piece++) {
+    all.log_prob += tallies[piece].log_prob;
+    all.counted += tallies[piece].counted;
+    all.out_of_memory |= tallies[piece].out_of_memory;
+  }
+  return all;
+}
+
+// loss = factor * sum(log_prob), where factor is -1, or -1 / count for a mean.
+void Call::write_loss(const Tally& tally) const {
+  const Operand& flag = run_.operands[Mean];
+  bool mean = has(run_, Mean) && std::any_of(flag.data, flag.data + size_of(flag.type),
+                                             [](char byte) { return byte; });
+  double factor = mean && tally.counted ? -1.0 / double(tally.counted) : -1.0;
+  auto write = [&](Slot slot, double value) {
+    if (!has(run_, slot)) return;
+    float narrow = float(value);
+    if (float_type_ == Type::f64) std::memcpy(run_.operands[slot].data, &value, sizeof value);
+    else std::memcpy(run_.operands[slot].data, &narrow, sizeof narrow);
+  };
+  write(Loss, tally.log_prob * factor + 0.0);  // Adding 0 turns -0 into 0.
+  write(Factor, factor);
+}
+
+void Call::execute(Threads threads) {
+  if (Slots missing = kernel_.needs & ~run_.present)
+    refuse(Slot(__builtin_ctzll(missing)), "is missing");
+  DefaultFloatMode mode;
+  [&]() __attribute__((noinline)) {
+    Tally tally = {};
+    if (run_.rows) merge_axes(), tally = run_pieces(threads);
+    if (tally.out_of_memory) throw std::bad_alloc();
+    if (kernel_.needs & slots<Loss>) write_loss(tally);
+  }();
+}

@@ -1,0 +1,69 @@
+// What a kernel is given: a run of evenly spaced rows.
+//
+// The kernels include this once for each instruction set, so its functions are static or are
+// defined elsewhere. Otherwise the linker could hand one set's code to another.
+#pragma once
+
+#include "runtime/slots.h"
+#include "runtime/threads.h"
+
+enum class Type : uint8_t { f16, bf16, f32, f64, boolean, i8, i16, i32, i64, u8, u16, u32, u64 };
+
+static constexpr int size_of(Type type) {
+  switch (type) {
+    case Type::boolean:
+    case Type::i8:
+    case Type::u8: return 1;
+    case Type::f32:
+    case Type::i32:
+    case Type::u32: return 4;
+    case Type::f64:
+    case Type::i64:
+    case Type::u64: return 8;
+    default: return 2;
+  }
+}
+
+// A longer row is summed in segments, which different threads may take.
+constexpr int64_t longest_whole_row = 1 << 18;
+
+struct Operand {
+  char* data;
+  int64_t step;      // Bytes from one entry of a row to the next.
+  int64_t row_step;  // Bytes from one row to the next.
+  Type type;
+};
+
+// Kept by each piece of a call, and merged in a fixed order.
+struct Tally {
+  double log_prob;
+  int64_t counted;
+  bool out_of_memory;
+};
+
+struct Run {
+  Slots present;
+  int64_t rows, length;
+  int64_t list_size;  // How many draws, indices or tokens a row has.
+  bool across;        // Whether rows lie closer together than a row's entries do.
+  Threads threads;    // Those that one row may use.
+  Tally* tally;
+  Operand operands[SlotCount];  // Only those that are present are set.
+};
+
+static inline bool has(const Run& run, Slot slot) { return run.present >> slot & 1; }
+
+struct Kernel {
+  const char* name;
+  void (*run)(const Run&);
+  Slots needs;
+  int stats_size;
+  bool splits_rows;  // Whether it spreads a long row over `Run::threads`.
+};
+
+struct KernelTable {
+  const Kernel* kernels;
+  int size;
+};
+
+extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels;
