@@ -118,7 +118,7 @@ ONES = np.ones(4, np.float32)
 # The function, its good arguments, the argument to spoil and what to put in its row 2.
 BAD_VALUES = [
     *[(loss, {"targets": np.int32(LABELS)}, "targets", value) for value in (-1, 5, 2**31 - 1)],
-    *[(log_prob, {"indices": np.int32(LABELS)}, "indices", value) for value in (-1, 5, -100)],
+    *[(log_prob, {"indices": np.int32(LABELS)}, "indices", value) for value in (-1, 5)],
     *[(loss, {"targets": SOFT}, "targets", row) for row in (0.19, 0.21, nan, [-1, 2, 0, 0, 0])],
     (loss, {"targets": SOFT}, "targets", [-1, 1, 0, 0, 0]),
     *[(loss, {"sample_weight": ONES}, "sample_weight", value) for value in (-1, nan)],

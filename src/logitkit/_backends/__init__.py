@@ -1,18 +1,19 @@
-"""One module a library. Only libraries that the caller has imported are looked at."""
+"""One module or package a library. Only libraries that the caller has imported are looked at."""
 
 import sys
 from typing import Any
 
 import numpy as np
 
-from .base import Backend
+from . import versions
+from .generic import GenericBackend
 from .numpy import NUMPY
 
 _NUMPY_TYPES = (np.ndarray, np.generic)
 _BUILT_IN_TYPES = frozenset((list, tuple, int, float))
 
 
-def backend_of(value: Any) -> Backend | None:
+def backend_of(value: Any) -> GenericBackend | None:
     """The backend of an array, or None for anything else."""
     if isinstance(value, _NUMPY_TYPES):
         return NUMPY
@@ -32,20 +33,19 @@ def backend_of(value: Any) -> Backend | None:
 
         return cupy_backend.CUPY
     if _is_instance(value, "dask.array", "Array"):
+        versions.require("dask")
         import logitkit._backends.dask as dask_backend
 
         return dask_backend.DASK
     if hasattr(value, "__array_namespace__"):
-        from array_api_compat import array_namespace
-
-        return Backend(array_namespace(value))
+        namespace = value.__array_namespace__()
+        versions.require_standard(namespace)
+        return GenericBackend(namespace, namespace.__name__)
     return None
 
 
-def backend_of_generator(value: Any) -> Backend | None:
+def backend_of_generator(value: Any) -> GenericBackend | None:
     """The backend of a stateful random generator, or None for anything else."""
-    if value is None or isinstance(value, int):
-        return None
     if _is_instance(value, "numpy.random", "Generator"):
         return NUMPY
     if _is_instance(value, "torch", "Generator"):
@@ -55,11 +55,20 @@ def backend_of_generator(value: Any) -> Backend | None:
     return None
 
 
-def library_name(array: Any) -> str:
-    backend = backend_of(array)
-    return type(array).__name__ if backend is None else backend.library
+def tracing_backends(besides: str) -> list[GenericBackend]:
+    """Those of the other loaded libraries that can trace a program."""
+    found: list[GenericBackend] = []
+    if besides != "torch" and versions.is_supported("torch"):
+        import logitkit._backends.torch as torch_backend
+
+        found.append(torch_backend.TORCH)
+    if besides != "jax" and versions.is_supported("jax"):
+        import logitkit._backends.jax as jax_backend
+
+        found.append(jax_backend.JAX)
+    return found
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
     loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, getattr(loaded, name))
+    return loaded is not None and isinstance(value, getattr(loaded, name, ()))

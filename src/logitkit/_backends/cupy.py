@@ -1,16 +1,17 @@
 """CuPy, which makes arrays and runs kernels on the current device."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import array_api_compat.cupy
 import cupy
 
-from .._kernels import triton
-from .._primitives import DEFINITIONS, Primitives
-from .._types import Array, Rows
-from .base import frozen_draw
-from .numpy import NumPyDtypes
+from .._core.types import Array, DType, Operands
+from .._kernels import Launcher, triton
+from .generic import GenericBackend, GenericReductions, GenericSeeds
+from .numpy import NumPyDtypes, has_kernel_dtypes
+
+T = TypeVar("T")
 
 
 class _Memory:
@@ -18,14 +19,14 @@ class _Memory:
 
     on = cupy.cuda.Device
 
-    def layout(self, array: Array) -> Any:
+    def layout(self, array: Any) -> Any:
         size = array.itemsize
         return array.dtype, array.shape, tuple([stride // size for stride in array.strides])
 
-    def pointer(self, array: Array) -> int:
+    def pointer(self, array: Any) -> int:
         return array.data.ptr
 
-    def device(self, array: Array) -> int:
+    def device(self, array: Any) -> int:
         return array.data.device_id
 
     def stream(self, device: int) -> int:
@@ -35,33 +36,41 @@ class _Memory:
         return cupy.ndarray(shape, dtype)
 
 
-_TRITON = triton.OnTriton(_Memory(), cupy)
+MEMORY = _Memory()
 
 
-class CuPyBackend(NumPyDtypes):
-    def run(self, definition: Callable[..., Array], *arguments: Any) -> Array:
+class _Reductions(GenericReductions):
+    def histogram(self, indices: Array, length: int, dtype: DType) -> Array:
+        counts = cupy.zeros((*indices.shape[:-1], length), dtype)
+        rows = cupy.indices(indices.shape, sparse=True)[:-1]
+        cupy.add.at(counts, (*rows, indices), 1)
+        return counts
+
+
+class _Seeds(GenericSeeds):
+    def would_freeze(self, generator: Any, like: Any) -> bool:
+        return bool(cupy.cuda.get_current_stream(like.device.id).is_capturing())
+
+
+class CuPyBackend(GenericBackend):
+    Dtypes, Reductions, Seeds = NumPyDtypes, _Reductions, _Seeds
+
+    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
         with cupy.cuda.Device(arguments[0].x.data.device_id):
             return definition(*arguments)
 
-    def kernels(self, rows: Rows) -> Primitives:
-        x = rows.x
-        fits = x.size and x.dtype.char in "eEf"  # E is ml_dtypes' bfloat16.
-        wanted = fits and triton.allowed(by_default=True)
-        if wanted and triton.runs_on(_TRITON.memory, x.data.device_id):
-            return _TRITON
-        return DEFINITIONS
+    def launcher(self, operands: Operands, axis: int) -> Launcher | None:
+        x = operands["x"]
+        if x.size and has_kernel_dtypes(operands, "feE") and triton.allowed():
+            return triton.launcher_for(MEMORY, x.data.device_id)
+        return None
 
-    def readable(self, array: Array) -> bool:
+    def is_concrete_on_cpu(self, array: Array) -> bool:
         return False
 
-    def adopt(self, array: Array, like: Array) -> Array:
+    def from_numpy(self, array: Any, like: Any) -> Array:
         with like.device:
-            return super().adopt(array, like)
-
-    def check_fresh_draw(self, generator: Any, like: Array) -> None:
-        if cupy.cuda.get_current_stream(like.device.id).is_capturing():
-            raise frozen_draw(generator, "CuPy arrays for seed and step")
+            return super().from_numpy(array, like)
 
 
-CUPY = CuPyBackend(array_api_compat.cupy)
-CUPY.library = "cupy"
+CUPY = CuPyBackend(array_api_compat.cupy, "cupy")

@@ -2,114 +2,41 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import array_api_compat.dask.array
 import numpy as np
 from dask.blockwise import Blockwise
 from dask.task_spec import Task
 
-from .._primitives import DEFINITIONS, Primitives
-from .._types import Array, DType, Rows, Scores
-from .numpy import NUMPY, NumPyDtypes
-from .split import SplitBackend
+from .._core.alignment import along
+from .._core.call import Call
+from .._core.operation import TABLE
+from .._core.protocols import settings
+from .._core.types import Array, Arrays, DType, Names, Operands
+from .generic import GenericBackend, GenericReductions
+from .numpy import NUMPY, PORTABLE_NUMPY, NumPyDtypes
 
+T = TypeVar("T")
 da: Any = array_api_compat.dask.array
 
 
-class _WholeRows(Primitives):
-    """With no row split, a primitive is one task a chunk, and skips the cases that it lacks."""
-
-    def normalise(self, rows: Rows, log: bool, dtype: DType) -> Array:
-        size = rows.x.shape[rows.axis]
-        return DASK.map_rows(_normalise_block, rows, [log, dtype], size, dtype)
-
-    def score(self, rows: Rows, labels: Array, logsumexp: bool, mean: bool) -> Scores:
-        asked, dtype = (labels is not None, logsumexp, mean), DASK.compute_dtype(rows.x.dtype)
-        joined = DASK.map_rows(_score_block, rows, [labels, logsumexp, mean], sum(asked), dtype)
-        parts = (
-            da.expand_dims(part, axis=rows.axis) for part in da.unstack(joined, axis=rows.axis)
-        )
-        return Scores(*(next(parts) if wanted else None for wanted in asked))
-
-
-def _normalise_block(rows: Rows, log: bool, dtype: DType) -> Array:
-    return DEFINITIONS.normalise(rows, log, dtype)
-
-
-def _score_block(rows: Rows, *arguments: Any) -> Array:
-    scores = DEFINITIONS.score(rows, *arguments)
-    return np.concatenate([part for part in scores if part is not None], rows.axis)
-
-
-class DaskBackend(SplitBackend, NumPyDtypes):
-    def run(self, definition: Callable[..., Array], *arguments: Any) -> Array:
-        _check("the logits", arguments[0].x)
-        result = super().run(definition, *arguments)
-        # NumPy warns at compute time, outside any errstate of ours, so each task takes one along.
-        theirs = {name for array in _arrays(arguments) for name in array.dask.layers}
-        for name, layer in result.dask.layers.items():
-            if name not in theirs and isinstance(layer, Blockwise):
-                task = layer.task
-                layer.task = Task(task.key, _quiet(task.func), *task.args, **task.kwargs)
-        return result
-
-    def primitives(self, rows: Rows) -> Primitives:
-        return _WHOLE_ROWS if rows.x.numblocks[rows.axis] == 1 else DEFINITIONS
-
-    def map_rows(
-        self, function: Callable[..., Array], rows: Rows, others: list[Any], size: int, dtype: DType
-    ) -> Array:
-        x, axis, axes = rows.x, rows.axis, tuple(range(rows.x.ndim))
-        if x.numblocks[axis] > 1:
-            # Longer rows, so fewer of them: a block stays the size of a chunk.
-            limit = math.prod(x.chunksize) * x.itemsize
-            x = x.rechunk({a: -1 if a == axis else "auto" for a in axes}, block_size_limit=limit)
-
-        def blocks(value: Any) -> tuple[Any, Any]:
-            if not isinstance(value, da.Array) or value.ndim == 0:
-                return value, () if isinstance(value, da.Array) else None
-            pairs = zip(value.shape, x.chunks, strict=True)
-            return value.rechunk(tuple(-1 if n == 1 else sizes for n, sizes in pairs)), axes
-
-        pairs = map(blocks, (rows.temperature, rows.where, *others))
-        return da.blockwise(
-            functools.partial(_on_block, function, axis),
-            axes,
-            *(x, axes, *(item for pair in pairs for item in pair)),
-            name="rows-" + da.core.tokenize(function, size, x, *rows[2:], *others),
-            adjust_chunks={axis: size},
-            align_arrays=False,
-            meta=np.empty((0,) * x.ndim, dtype),
-        )
-
-    def readable(self, array: Array) -> bool:
-        return False
-
-    def adopt(self, array: Array, like: Array) -> Array:
-        _check("the logits", like)
-        return da.from_array(array, chunks=like.chunks if array.shape == like.shape else -1)
-
-    def beside(self, name: str, array: Array, like: Array) -> Array:
-        _check("the logits", like)
-        _check(name, array)
-        return array.rechunk(like.chunks) if array.shape == like.shape else array
-
-    def device(self, array: Array) -> Any:
-        return None
-
-    def positions(self, like: Array, axis: int) -> Array:
-        indices = da.arange(like.shape[axis], dtype=np.int64, chunks=(like.chunks[axis],))
-        indices = indices[tuple(slice(None) if a == axis else None for a in range(like.ndim))]
-        # Chunked like `like`, so that what is compared with them is no larger than a chunk.
-        return da.broadcast_to(indices, like.shape, chunks=like.chunks)
-
+class _Reductions(GenericReductions):
     def max(self, values: Array, axis: int) -> Array:
         return _reduce(functools.partial(np.max, initial=-np.inf), values, axis, values.dtype)
 
     def sum(self, values: Array, axis: int) -> Array:
         return _reduce(_sum_block, values, axis, values.dtype)
+
+    def positions(self, like: Any, axis: int) -> Array:
+        indices = da.arange(like.shape[axis], dtype=np.int64, chunks=(like.chunks[axis],))
+        # Chunked like `like`, so that what is compared with them is no larger than a chunk.
+        return da.broadcast_to(along(indices, axis, like.ndim), like.shape, chunks=like.chunks)
+
+    def pick(self, values: Array, indices: Array, axis: int) -> Array:
+        return self.pick_by_sum(values, indices, axis)
 
     def lookup(self, table: Array, indices: Array) -> Array:
         axes = tuple(range(indices.ndim))
@@ -118,7 +45,94 @@ class DaskBackend(SplitBackend, NumPyDtypes):
         )
 
 
-def _check(name: str, array: Array) -> None:
+class DaskBackend(GenericBackend):
+    Dtypes, Reductions = NumPyDtypes, _Reductions
+
+    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+        _check("the logits", arguments[0].x)
+        result = super().run(definition, *arguments)
+        # NumPy warns at compute time, outside any errstate of ours, so each task takes one along.
+        seen = {name for array in _arrays(arguments) for name in array.dask.layers}
+        for array in _arrays(result):
+            for name, layer in array.dask.layers.items():
+                if name not in seen and isinstance(layer, Blockwise):
+                    task = layer.task
+                    layer.task = Task(task.key, _quiet(task.func), *task.args, **task.kwargs)
+                seen.add(name)
+        return result
+
+    def evaluate(self, call: Call, operands: Operands) -> Arrays:
+        """With whole rows, an operation is one NumPy task a chunk."""
+        x, axis, op = operands["x"], call.axis, call.op
+        if not (op.rowwise and x.ndim and (op.whole_rows or x.numblocks[axis] == 1)):
+            return call.define(self, operands)
+        axes = tuple(range(x.ndim))
+        if x.numblocks[axis] > 1:
+            # Longer rows, so fewer of them: a block stays the size of a chunk.
+            limit = math.prod(x.chunksize) * x.itemsize
+            x = x.rechunk({a: -1 if a == axis else "auto" for a in axes}, block_size_limit=limit)
+
+        def blocks(value: Any) -> tuple[Any, Any]:
+            if not isinstance(value, da.Array) or value.ndim == 0:
+                return value, () if isinstance(value, da.Array) else None
+            chunks = [-1 if value.shape[a] == 1 or a == axis else x.chunks[a] for a in axes]
+            return value.rechunk(tuple(chunks)), axes
+
+        others = {name: value for name, value in operands.items() if name != "x"}
+        job = op.name, axis, call.want, ("x", *others), getattr(settings, "portable", False)
+        joined = da.blockwise(
+            functools.partial(_evaluate_block, *job),
+            axes,
+            *(x, axes, *(item for value in others.values() for item in blocks(value))),
+            name=f"{op.name}-{da.core.tokenize(job, x, *others.values())}",
+            adjust_chunks={axis: 1},
+            align_arrays=False,
+            meta=np.empty((0,) * x.ndim, object),
+        )
+
+        def result(name: str) -> Array:
+            chunks = list(x.chunks)
+            chunks[axis] = (op.results[name].shape(operands, axis)[axis],)
+            meta = np.empty((0,) * x.ndim, call.dtype(name, self, operands))
+            return joined.map_blocks(operator.itemgetter(name), chunks=tuple(chunks), meta=meta)
+
+        return {name: result(name) for name in call.want}
+
+    def code_path(self, x: Any) -> str:
+        whole = x.numblocks[-1] == 1
+        return NUMPY.code_path(np.empty(1, x.dtype)) if whole else "definitions"
+
+    def is_eager(self) -> bool:
+        return False
+
+    def is_concrete_on_cpu(self, array: Array) -> bool:
+        return False
+
+    def is_split(self, array: Array) -> bool:
+        return True
+
+    def from_numpy(self, array: Any, like: Any) -> Array:
+        _check("the logits", like)
+        return da.from_array(array, chunks=like.chunks if array.shape == like.shape else -1)
+
+    def check_device(self, name: str, array: Any, like: Any) -> Array:
+        _check("the logits", like)
+        _check(name, array)
+        return array.rechunk(like.chunks) if array.shape == like.shape else array
+
+    def device(self, array: Array) -> Any:
+        return None
+
+
+def _evaluate_block(
+    op: str, axis: int, want: Names, names: Names, portable: bool, *values: Any
+) -> Arrays:
+    operands = dict(zip(names, values, strict=True))
+    backend = PORTABLE_NUMPY if portable else NUMPY
+    return backend.evaluate(Call(TABLE[op], axis, want, None), operands)
+
+
+def _check(name: str, array: Any) -> None:
     if math.isnan(array.size):
         raise ValueError(
             f"the chunk sizes of {name} are unknown (shape {array.shape}), but must be known; "
@@ -133,8 +147,8 @@ def _check(name: str, array: Array) -> None:
         )
 
 
-def _arrays(value: Any) -> list[Array]:
-    if isinstance(value, tuple):
+def _arrays(value: Any) -> list[Any]:
+    if isinstance(value, (tuple, list)):
         return [array for item in value for array in _arrays(item)]
     return [value] if isinstance(value, da.Array) else []
 
@@ -148,13 +162,7 @@ def _call_quietly(function: Callable[..., Array], /, *arguments: Any, **options:
         return function(*arguments, **options)
 
 
-def _on_block(
-    function: Callable[..., Array], axis: int, x: Array, temperature: Any, where: Any, *others: Any
-) -> Array:
-    return function(Rows(NUMPY, x, axis, temperature, where), *others)
-
-
-def _reduce(function: Callable[..., Array], values: Array, axis: int, dtype: DType) -> Array:
+def _reduce(function: Callable[..., Any], values: Array, axis: int, dtype: DType) -> Array:
     meta = np.empty((0,) * values.ndim, dtype)
     return da.reduction(
         values, function, _quiet(function), axis, True, dtype, split_every=16, meta=meta
@@ -162,9 +170,7 @@ def _reduce(function: Callable[..., Array], values: Array, axis: int, dtype: DTy
 
 
 def _sum_block(values: Array, axis: tuple[int], keepdims: bool, dtype: DType = None) -> Array:
-    return NUMPY.sum(values, axis[0])
+    return NUMPY.reduce.sum(values, axis[0])
 
 
-_WHOLE_ROWS = _WholeRows()
-DASK = DaskBackend(da)
-DASK.library = "dask"
+DASK = DaskBackend(da, "dask")

@@ -1,54 +1,25 @@
-"""NumPy, and the lists and numbers that become NumPy arrays."""
+"""NumPy, and the dtypes that other libraries share with it."""
 
 import functools
-import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from .._kernels import cpu
-from .._primitives import DEFINITIONS, Primitives
-from .._types import Array, DType, Rows, Words
-from .base import Backend, words_of
+from .._core.call import Call
+from .._core.types import Array, DType, Operands
+from .._definitions.sampling import Words, words_of
+from .._kernels import Launcher, cpu
+from .generic import GenericBackend, GenericDtypes, GenericReductions, GenericSeeds
+
+T = TypeVar("T")
 
 _KINDS = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
+_FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
 
 
-def is_masked(value: Any) -> bool:
-    """Whether `value` is, or lists, a masked array that hides something."""
-    ma = sys.modules.get("numpy.ma")
-    if ma is None:
-        return False
-    if isinstance(value, (list, tuple)):
-        return any(is_masked(item) for item in value if type(item) not in (float, int))
-    return isinstance(value, ma.MaskedArray) and bool(ma.is_masked(value))
-
-
-def to_plain(name: str, value: Any) -> tuple[Array, Array]:
-    """Return a plain array in native byte order, and the mask that came with it, if any."""
-    mask = None
-    if is_masked(value):
-        if isinstance(value, (list, tuple)):
-            parts = [to_plain(name, item) for item in value]
-            value = np.ma.stack([np.ma.array(data, mask=hidden) for data, hidden in parts])
-        mask = np.ma.getmaskarray(value)
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array: {error}") from None
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    return array, mask
-
-
-def _fits_kernels(x: Array, axis: int) -> bool:
-    half_to_double = x.dtype.char in "eEfd"  # E is ml_dtypes' bfloat16.
-    return half_to_double and x.size > 0 and x.shape[axis] <= cpu.LONGEST_ROW and bool(cpu.native)
-
-
-class NumPyDtypes(Backend):
-    """For libraries whose dtypes are NumPy's, ml_dtypes' small floats included."""
+class NumPyDtypes(GenericDtypes):
+    """ml_dtypes' small floats included."""
 
     def kind(self, dtype: DType) -> str | None:
         kind = _KINDS.get(dtype.kind)
@@ -56,77 +27,115 @@ class NumPyDtypes(Backend):
             return "float"
         return kind
 
-    def resolve_dtype(self, dtype: Any) -> DType:
+    def resolve(self, dtype: Any) -> DType:
         return np.dtype(dtype)
 
-    def compute_dtype(self, dtype: DType) -> DType:
-        return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+    def is_signed(self, dtype: DType) -> bool:
+        return bool(dtype.kind == "i")
+
+    def compute(self, dtype: DType) -> DType:
+        return _FLOAT32 if dtype.itemsize < 4 else dtype
 
     def default_float(self, like: Array) -> DType:
-        return np.dtype(np.float64)
+        return _FLOAT64
 
     def widest_float(self, like: Array) -> DType:
         return self.default_float(like)
 
-    def index_dtype(self, like: Array) -> DType:
-        return np.dtype(np.int64)
+    def index(self, like: Array) -> DType:
+        return _INT64
 
 
-class NumPyBackend(NumPyDtypes):
-    def __init__(self) -> None:
-        self.library = "numpy"
-        self._cpu = cpu.OnCpu(np)
+def has_kernel_dtypes(operands: Operands, chars: str) -> bool:
+    """By `dtype.char`, in which E is ml_dtypes' bfloat16."""
+    other = operands.get("q")
+    other = operands.get("targets") if other is None else other
+    return operands["x"].dtype.char in chars and (other is None or other.dtype.char in chars)
+
+
+class _Reductions(GenericReductions):
+    def sum(self, values: Any, axis: int) -> Array:
+        # NumPy adds in pairs only along contiguous memory.
+        if values.dtype == _FLOAT32:
+            return values.sum(axis, _FLOAT64, keepdims=True).astype(_FLOAT32)
+        return super().sum(values, axis)
+
+    def total(self, values: Any) -> Array:
+        return np.add.reduce(values.ravel())
+
+    def move_axis(self, array: Array, source: int, destination: int) -> Array:
+        same = source % array.ndim == destination % array.ndim
+        return array if same else super().move_axis(array, source, destination)
+
+    def largest(self, values: Any, count: int | None) -> Array:
+        if count is not None:
+            values = np.partition(values, -count, axis=-1)[..., -count:]
+        return super().largest(values, None)
+
+
+class _Seeds(GenericSeeds):
+    def fresh(self, generator: Any, like: Array) -> Words:
+        if generator is None:
+            return super().fresh(None, like)
+        return words_of(int(generator.integers(2**64, dtype=np.uint64)))
+
+    def rewinder(self, generator: Any) -> Callable[[], None]:
+        bits = generator.bit_generator
+        return functools.partial(setattr, bits, "state", bits.state)
+
+
+class NumPyBackend(GenericBackend):
+    Dtypes, Reductions, Seeds = NumPyDtypes, _Reductions, _Seeds
 
     @functools.cached_property
-    def xp(self) -> Any:
+    def xp(self) -> Any:  # type: ignore[override]
         # On first use, because it takes longer to import than all of logitkit.
         import array_api_compat.numpy
 
         return array_api_compat.numpy
 
     @np.errstate(all="ignore")
-    def run(self, definition: Callable[..., Array], *arguments: Any) -> Array:
-        return definition(*arguments)
+    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+        """A result with no axes is a scalar, as NumPy's own are."""
+        result: Any = definition(*arguments)
+        if isinstance(result, (tuple, list)):
+            return type(result)([part if part.ndim else part[()] for part in result])  # type: ignore[return-value]
+        return result if result.ndim else result[()]
 
-    def kernels(self, rows: Rows) -> Primitives:
-        return self._cpu if _fits_kernels(rows.x, rows.axis) else DEFINITIONS
+    def launcher(self, operands: Operands, axis: int) -> Launcher | None:
+        x = operands["x"]
+        if cpu.CPU is None:
+            cpu.note_missing(x.size)
+        fits = x.size and x.ndim and x.shape[axis] <= cpu.LONGEST_ROW
+        return cpu.CPU if fits and has_kernel_dtypes(operands, "fdeE") else None
 
-    def normalise_bare(self, x: Array, axis: int, log: bool) -> Array | None:
-        if type(x) is not np.ndarray or not x.dtype.isnative or not _fits_kernels(x, axis):
+    def empty(self, call: Call, name: str, operands: Operands) -> Array:
+        result, dtype = call.op.results[name], call.dtype(name, self, operands)
+        if result.size == "x" and 0 not in operands["x"].strides:
+            return np.empty_like(operands["x"], dtype)
+        return np.empty(result.shape(operands, call.axis), dtype)
+
+    def bare_softmax(self, x: Any, axis: int, kernel: str) -> Array | None:
+        slots = {"x": x}
+        launcher = type(x) is np.ndarray and x.dtype.isnative and self.launcher(slots, axis)
+        if not launcher:
             return None
-        out = np.empty_like(x)
-        cpu.native.normalise(x, axis, None, None, log, None, out)
-        return out
+        output = slots["output"] = np.empty_like(x)
+        launcher.launch(kernel, axis, slots)
+        return output
 
-    def readable(self, array: Array) -> bool:
+    def is_concrete_on_cpu(self, array: Array) -> bool:
         return True
 
-    def adopt(self, array: Array, like: Array) -> Array:
+    def from_numpy(self, array: Any, like: Array) -> Array:
         return array
 
-    def beside(self, name: str, array: Array, like: Array) -> Array:
+    def check_device(self, name: str, array: Array, like: Array) -> Array:
         return array
 
     def device(self, array: Array) -> Any:
         return None
 
-    def largest(self, values: Array, count: int | None) -> Array:
-        if count is not None:
-            values = np.partition(values, -count, axis=-1)[..., -count:]
-        return super().largest(values, None)
 
-    def count(self, flags: Array) -> Array:
-        return flags.sum(-1, keepdims=True, dtype=np.int64)
-
-    def fresh_words(self, generator: Any, like: Array) -> Words:
-        if generator is None:
-            return super().fresh_words(None, like)
-        return words_of(int(generator.integers(2**64, dtype=np.uint64)))
-
-    def rewinder(self, generator: Any) -> Callable[[], None]:
-        return functools.partial(
-            setattr, generator.bit_generator, "state", generator.bit_generator.state
-        )
-
-
-NUMPY = NumPyBackend()
+NUMPY = NumPyBackend(None, "numpy")
+PORTABLE_NUMPY = NumPyBackend(None, "numpy", portable=True)

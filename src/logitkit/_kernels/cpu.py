@@ -1,27 +1,62 @@
 """The C++ kernels, which an install with no compiler lacks."""
 
+import functools
 import importlib
-import importlib.util
+import warnings
 from typing import Any
-
-from .._types import Array, Limits, Rows
-from .launched import Launched
-
-_MODULE = "logitkit._native"
-native: Any = importlib.import_module(_MODULE) if importlib.util.find_spec(_MODULE) else None
 
 LONGEST_ROW = 2**31 - 1
 """The kernels count a row's entries in 32 bits."""
 
+_MODULE = "logitkit._native"
+_LARGE_CALL = 2**20
 
-class OnCpu(Launched):
-    launcher = native
+native: Any = None
+try:
+    native = importlib.import_module(_MODULE)
+    _broken = None
+except ImportError as error:
+    _broken = None if isinstance(error, ModuleNotFoundError) else str(error)
+    if _broken is not None:
+        warnings.warn(
+            f"logitkit's C++ kernels cannot be loaded ({error}), so it runs on its slower "
+            "definitions; reinstall it on this machine",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+class CpuLauncher:
+    kernels = frozenset(
+        (
+            *("softmax", "softmax_grad", "softmax_output_grad", "log_softmax", "log_softmax_grad"),
+            *("score", "score_grad", "label_loss", "label_loss_grad", "kl", "kl_grad"),
+            *("keep_mask", "filter", "draw", "top_k", "penalise"),
+        )
+    )
+
+    def __init__(self) -> None:
+        self.launch = native.launch
 
     @property
     def name(self) -> str:
         return f"cpu-{native.instruction_set()}"
 
-    def filtered(self, rows: Rows, limits: Limits | None) -> Array:
-        out = self.empty_like(rows.x, rows.backend.compute_dtype(rows.x.dtype))
-        native.cut(*rows[1:], limits, out)  # It fills floats with the shifted logits that stay.
-        return out
+
+CPU = None if native is None else CpuLauncher()
+
+
+def note_missing(entries: int) -> None:
+    """Say once that the kernels are absent, when a call is large enough for that to matter."""
+    if entries >= _LARGE_CALL and _broken is None:
+        _warn_missing()
+
+
+@functools.cache
+def _warn_missing() -> None:
+    warnings.warn(
+        "logitkit was installed without its C++ kernels, so large calls are several times slower; "
+        "install a wheel, or a C++ compiler and then logitkit again",
+        RuntimeWarning,
+        stacklevel=2,
+    )

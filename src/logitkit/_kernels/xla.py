@@ -1,44 +1,43 @@
-"""Row primitives in a form that XLA compiles well."""
+"""Sums, loops and the filters' cut, in forms that XLA compiles well."""
 
 import functools
 from collections.abc import Callable
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._primitives import Primitives, cut, score
-from .._primitives.draw import BLOCK, in_blocks
-from .._primitives.shift import shift
-from .._types import Array, Limits, Rows, Scores
+from .._core.alignment import as_array
+from .._core.protocols import Backend, Rows
+from .._core.types import Operands
+from .._definitions import filters as definition
+from .._definitions.filters import Filters
+from .._definitions.sampling import BLOCK, in_blocks
+from .._definitions.shift import shift
 
-if TYPE_CHECKING:
-    from .._backends.base import Backend
+Array: TypeAlias = Any  # A JAX array or tracer.
 
 _CACHED_ENTRIES = 2**17
 
 
-def may_be_sharded() -> bool:
-    """A tracer does not say how it is sharded, so only a single device rules that out."""
-    return jax.device_count() > 1
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def accurate_sum(values: Array, axis: int) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def accurate_sum(values: Array, axis: int, split: bool) -> Array:
     """XLA's own sum adds long runs in order, and can be 20 units in the last place off."""
-    return _folded_sum(values, axis, _split_sum)
+    return _folded_sum(values, axis, split, _two_part_sum)
 
 
 def _plain_sum(values: Array, axis: int) -> Array:
     return values.sum(axis, keepdims=True, dtype=values.dtype)
 
 
-def _folded_sum(values: Array, axis: int, add: Callable[[Array, int], Array] = _plain_sum) -> Array:
+def _folded_sum(
+    values: Array, axis: int, split: bool, add: Callable[[Array, int], Array] = _plain_sum
+) -> Array:
     """First add the eighths in pairs, a step that XLA fuses with what makes `values`."""
     length = values.shape[axis]
-    if may_be_sharded() or not isinstance(length, int) or length < 256:
+    if split or not isinstance(length, int) or length < 256:
         return add(values, axis)  # Slices of a sharded axis would move between devices.
     *parts, rest = lax.split(values, (*[length // 8] * 8, length % 8), axis)
     while len(parts) > 1:
@@ -51,28 +50,60 @@ def _positive_sum(values: Array, axis: int) -> Array:
     return _plain_sum(jnp.where(values > 0, values, 0), axis)
 
 
-def _split_sum(values: Array, axis: int) -> Array:
+def _two_part_sum(values: Array, axis: int) -> Array:
     """The coarse parts add exactly, and what is left of each term is small."""
     coarse = jnp.where(jnp.abs(values) < 2**15, jnp.round(values * 256) / 256, 0)
     return coarse.sum(axis, keepdims=True) + (values - coarse).sum(axis, keepdims=True)
 
 
 @accurate_sum.defjvp
-def _accurate_sum_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return accurate_sum(primals[0], axis), tangents[0].sum(axis, keepdims=True)
+def _accurate_sum_jvp(axis: int, split: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return accurate_sum(primals[0], axis, split), tangents[0].sum(axis, keepdims=True)
 
 
-def among_first(backend: "Backend", flags: Array, count: Array) -> Array:
+def among_first(backend: Backend, flags: Array, count: Array) -> Array:
     """Find the block, then the entry, since a cumulative sum of the whole row is slow."""
     blocks = in_blocks(backend, flags)
     in_block = blocks.sum(-1, dtype=count.dtype)
     earlier = jnp.cumsum(in_block, -1) < count
     block = jnp.minimum(earlier.sum(-1, keepdims=True, dtype=count.dtype), blocks.shape[-2] - 1)
-    earlier = backend.positions(in_block, flags.ndim - 1) < block
+    earlier = backend.reduce.positions(in_block, flags.ndim - 1) < block
     left = count - jnp.where(earlier, in_block, 0).sum(-1, keepdims=True, dtype=count.dtype)
     inside = jnp.take_along_axis(blocks, block[..., None], -2)[..., 0, :]
     offset = (jnp.cumsum(inside, -1, count.dtype) < left).sum(-1, keepdims=True, dtype=count.dtype)
-    return backend.positions(flags, flags.ndim - 1) <= block * BLOCK + offset
+    return backend.reduce.positions(flags, flags.ndim - 1) <= block * BLOCK + offset
+
+
+def scan_in_place(step: Callable[..., Any], carry: Any, arrays: Any, size: int) -> Any:
+    """`Backend.scan`, which neither reshapes nor pads, and so copies no array."""
+    length = len(next(iter(arrays.values())))
+
+    def visit(state: Any, start: Any, size: int) -> Any:
+        carry, joined = state
+        carry, parts = step(carry, {n: _slice(a, start, size) for n, a in arrays.items()})
+        return carry, {name: _update(joined[name], part, start) for name, part in parts.items()}
+
+    step = jax.jit(step)  # So that finding the shapes does not trace it a second time.
+    shapes = jax.eval_shape(step, carry, {name: array[:size] for name, array in arrays.items()})[1]
+    like = next(iter(arrays.values()))
+    joined = {n: jnp.zeros_like(like, s.dtype, (length, *s.shape[1:])) for n, s in shapes.items()}
+    whole = length // size * size
+    starts = jnp.arange(0, whole, size)
+    state = lax.scan(lambda state, at: (visit(state, at, size), None), (carry, joined), starts)[0]
+    return visit(state, whole, length - whole) if whole < length else state
+
+
+def _slice(array: Array, start: Array, size: int) -> Array:
+    return lax.dynamic_slice_in_dim(array, start, size)
+
+
+def _update(array: Array, part: Array, start: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(array, part, start, 0)
+
+
+def keep_mask(backend: Backend, axis: int, operands: Operands) -> Array:
+    rows = Rows(backend, operands["x"], axis, operands["temperature"], operands["where"])
+    return definition.keep_within(rows, Filters(*map(operands.get, Filters._fields)), _boundary)
 
 
 def _bisect(x: Array, keeps: Callable[[Array], Array]) -> Array:
@@ -99,23 +130,23 @@ def _bisect(x: Array, keeps: Callable[[Array], Array]) -> Array:
     return as_float(lax.while_loop(lambda b: jnp.any(b[0] < b[1]), narrow, bounds)[1])
 
 
-def _boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
-    x = rows.x
-    whole = jax.typeof(x).sharding.mesh.empty
+def _boundary(rows: Rows, filters: Filters) -> tuple[Array, Array]:
+    x: Array = rows.x
+    whole = not rows.backend.is_split(x)
     # XLA's top-k gathers all of a sharded array, its batch too.
-    if isinstance(limits.entries, int) and whole:
-        return cut.sorted_boundary(rows, limits)
-    on_one_cpu = whole and jax.default_backend() == "cpu" and not may_be_sharded()
+    if whole and (isinstance(filters.top_k, int) or filters.top_k_bound is not None):
+        return definition.sorted_boundary(rows, filters)
+    on_one_cpu = whole and jax.default_backend() == "cpu"
     if not (on_one_cpu and isinstance(x.size, int) and x.size > 2 * _CACHED_ENTRIES):
-        return _bisected_boundary(rows, limits)
+        return _bisected_boundary(rows, filters)
 
     # Bisection reads a row some 30 times, so finish a few rows while they are in the cache.
     def of_row(row: dict[str, Array]) -> tuple[Array, Array]:
         row = settings | row
-        alone = Rows(rows.backend, row["x"], 0, row["temperature"])
-        return _bisected_boundary(alone, Limits(row["entries"], row["mass"], None))
+        alone = Rows(rows.backend, row["x"], 0, row["temperature"], None)
+        return _bisected_boundary(alone, Filters(row["top_k"], row["top_p"], None, None))
 
-    settings = {"temperature": rows.temperature, "entries": limits.entries, "mass": limits.mass}
+    settings = {"temperature": rows.temperature, "top_k": filters.top_k, "top_p": filters.top_p}
     shape = (*x.shape[:-1], 1)
     arrays = {n: jnp.broadcast_to(a, shape) for n, a in settings.items() if hasattr(a, "shape")}
     flat = {name: a.reshape(-1, a.shape[-1]) for name, a in (arrays | {"x": x}).items()}
@@ -123,91 +154,39 @@ def _boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
     return floor.reshape(shape), ties.reshape(shape)
 
 
-def _bisected_boundary(rows: Rows, limits: Limits) -> tuple[Array, Array]:
+def _bisected_boundary(rows: Rows, filters: Filters) -> tuple[Array, Array]:
     """A cut needs only a threshold, and XLA sorts slowly."""
-    x, index = rows.x, rows.backend.index_dtype(rows.x)
-    entries = cut.entry_limit(rows, limits.entries)
+    x: Array = rows.x
+    index = rows.backend.dtypes.index(rows.x)
+    split = rows.backend.is_split(x)
+    entries = definition.entry_limit(rows, filters.top_k)
     floor, ties = jnp.full_like(x[..., :1], -inf), entries
 
     def count(flags: Array) -> Array:
-        return _folded_sum(flags.astype(index), rows.axis)
+        return _folded_sum(flags.astype(index), rows.axis, split)
 
-    if limits.entries is not None:
+    if filters.top_k is not None:
         floor = _bisect(x, lambda threshold: count(x > threshold) < entries)
         ties = entries - count(x > floor)
-    if limits.mass is None:
+    if filters.top_p is None:
         return floor, ties
 
     masses = jnp.exp(shift(rows)[0])
-    if limits.entries is not None:
-        masses = jnp.where(cut.prefix(rows, floor, ties), masses, 0)
-    mass = cut.as_array(rows, limits.mass, x.dtype)
-    hold, leave = cut.mass_split(mass)
-    total = accurate_sum(masses, rows.axis)
+    if filters.top_k is not None:
+        masses = jnp.where(definition.prefix(rows, floor, ties), masses, 0)
+    mass = as_array(rows, filters.top_p, x.dtype)
+    hold, leave = definition.mass_split(mass)
+    total = accurate_sum(masses, rows.axis, split)
     from_head = hold < leave  # The smaller side is the one known more accurately.
 
     def shortfall(threshold: Array, summed: Any) -> Array:
         side = summed(jnp.where((x > threshold) == from_head, masses, 0))
         return jnp.where(from_head, hold * total - side, side - leave * total)
 
-    quick = functools.partial(_folded_sum, axis=rows.axis, add=_positive_sum)
+    quick = functools.partial(_folded_sum, axis=rows.axis, split=split, add=_positive_sum)
     found = _bisect(x, lambda threshold: shortfall(threshold, quick) > 0)
     each = jnp.where(x == found, masses, 0).max(-1, keepdims=True)
-    missing = shortfall(found, lambda values: accurate_sum(values, rows.axis))
+    missing = shortfall(found, lambda values: accurate_sum(values, rows.axis, split))
     needed = jnp.clip(jnp.ceil(missing / jnp.where(each > 0, each, 1)), 1, 2**30).astype(index)
     needed = jnp.where(found == floor, jnp.minimum(needed, ties), needed)
     return jnp.where(mass >= 1, floor, found), jnp.where(mass >= 1, ties, needed)
-
-
-class XlaPrimitives(Primitives):
-    @property
-    def name(self) -> str:
-        return "xla"
-
-    def cut(self, rows: Rows, limits: Limits) -> Array:
-        return cut.cut(rows, limits, _boundary)
-
-    def score(self, rows: Rows, labels: Array, logsumexp: bool, mean: bool) -> Scores:
-        """The definition, with its first derivative in closed form: one pass over the logits."""
-        if rows.temperature is not None:
-            return super().score(rows, labels, logsumexp, mean)
-
-        def scores(x: Array, where: Array, labels: Array) -> Scores:
-            return score.score(Rows(backend, x, axis, None, where), labels, logsumexp, mean)
-
-        def with_tangents(primals: Any, tangents: Any) -> tuple[Scores, Scores]:
-            x, where, labels = primals
-            given = Rows(backend, x, axis, None, where)
-            summary = score.summarise(given, labels, logsumexp)
-            result = score.scores_from(given, labels, summary, logsumexp, mean)
-            return result, _score_tangents(given, labels, summary, result, tangents[0])
-
-        backend, axis = rows.backend, rows.axis
-        differentiable = jax.custom_jvp(scores)
-        differentiable.defjvp(with_tangents)
-        return differentiable(rows.x, rows.where, labels)
-
-
-def _score_tangents(
-    rows: Rows, labels: Array, summary: score.Summary, result: Scores, tangent: Array
-) -> Scores:
-    axis, frozen = rows.axis, summary.peak == inf
-    p = jnp.exp(summary.shifted) / (1 + summary.excess)
-    moved = jnp.where(summary.shifted == -inf, 0, tangent.astype(p.dtype))
-
-    def along(slopes: Array, still: Array) -> Array:
-        return jnp.where(still, 0, (slopes * moved).sum(axis, keepdims=True))
-
-    log_prob = logsumexp = mean = None
-    if result.log_prob is not None:
-        chosen = rows.backend.positions(p, axis) == labels
-        slopes = jnp.where(chosen, -jnp.expm1(result.log_prob), -p)
-        log_prob = along(slopes, frozen | (result.log_prob == -inf))
-    if result.logsumexp is not None:
-        logsumexp = along(p, result.logsumexp == -inf)
-    if result.mean_log_prob is not None:
-        mean = along(score.live_share(rows) - p, frozen | (result.mean_log_prob == -inf))
-    return Scores(log_prob, logsumexp, mean)
-
-
-XLA = XlaPrimitives()

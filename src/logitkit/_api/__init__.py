@@ -1,0 +1,1 @@
+"""The public functions: their documentation, and the checks of their arguments."""

@@ -1,0 +1,258 @@
+"""The functions of a linear head. Their maths is in `_definitions/linear.py` and `heads.py`."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+from .._backends.generic import GenericBackend
+from .._core.protocols import Rows
+from .._definitions import linear
+from .._definitions.linear import Layer
+from .arguments import (
+    REAL,
+    accept,
+    as_operand,
+    check_broadcast,
+    ignored_index,
+    integer,
+    parameter,
+    refuse_mask,
+)
+from .hints import ArrayLike, ArrayT, Reduction
+from .losses import loss_options
+
+# Enough tokens for a matrix product to run at full speed, and more where the classes are few.
+_LEAST_TOKENS, _MOST_TOKENS = 128, 512
+_LEAST_LOGITS = 2**22
+
+
+def linear_cross_entropy(
+    hidden: ArrayT | Sequence[Any],
+    weight: ArrayLike,
+    targets: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    logit_scale: ArrayLike = 1.0,
+    softcap: ArrayLike | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int = -100,
+    class_weight: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    chunk_size: int | None = None,
+) -> ArrayT:
+    """Compute `cross_entropy(hidden @ weight.T + bias, targets)` without holding all the logits.
+
+    The value and the gradients are the same. The options that are not listed here are those of
+    `cross_entropy`.
+
+    Args:
+        hidden: The batch shape, then the features.
+        weight: Shaped (classes, features).
+        targets: Class indices of the batch shape.
+        bias: Shaped (classes,).
+        logit_scale: One value above 0 that multiplies the logits, bias included.
+        softcap: One value above 0. Scaled logits `z` become `softcap * tanh(z / softcap)`.
+        chunk_size: How many tokens' logits to hold at a time. By default 128 to 512, by the number
+            of features, or more when the classes are few.
+
+    Examples:
+        >>> weight = [[2.5, -1.0], [1.2, 3.0], [0.3, 0.5]]
+        >>> print(f"{lk.linear_cross_entropy([[1.0, 0.0], [0.0, 1.0]], weight, [0, 1]):.4f}")
+        0.2101
+    """
+    backend, rows = accept("hidden", hidden, -1, temperature, None)
+    layer = _layer(backend, rows, "", rows.x, weight, bias, logit_scale, softcap)
+    given = as_operand(backend, rows.x, "targets", targets, ("integer",))
+    if tuple(given.shape) != tuple(rows.x.shape[:-1]):
+        raise ValueError(
+            f"targets has shape {tuple(given.shape)}, but hidden of shape {tuple(rows.x.shape)} "
+            f"needs class indices of shape {tuple(rows.x.shape[:-1])}"
+        )
+    rows, size = _accept_rest(backend, rows, layer, where, chunk_size)
+    options = loss_options(
+        backend,
+        rows.x,
+        reduction,
+        ignore_index,
+        class_weight,
+        sample_weight,
+        label_smoothing,
+        z_loss,
+    )
+    return backend.run(linear.linear_cross_entropy, rows, layer, given, options, size)
+
+
+@overload
+def linear_log_prob(
+    hidden: ArrayT | Sequence[Any],
+    weight: ArrayLike,
+    indices: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    logit_scale: ArrayLike = 1.0,
+    softcap: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    ignore_index: int = -100,
+    return_entropy: Literal[False] = False,
+    chunk_size: int | None = None,
+) -> ArrayT: ...
+@overload
+def linear_log_prob(
+    hidden: ArrayT | Sequence[Any],
+    weight: ArrayLike,
+    indices: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    logit_scale: ArrayLike = 1.0,
+    softcap: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    ignore_index: int = -100,
+    return_entropy: Literal[True],
+    chunk_size: int | None = None,
+) -> tuple[ArrayT, ArrayT]: ...
+def linear_log_prob(
+    hidden: ArrayT | Sequence[Any],
+    weight: ArrayLike,
+    indices: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    logit_scale: ArrayLike = 1.0,
+    softcap: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    ignore_index: int = -100,
+    return_entropy: bool = False,
+    chunk_size: int | None = None,
+) -> Any:
+    """Compute `log_prob(hidden @ weight.T + bias, indices)` without holding all the logits.
+
+    The arguments are those of `linear_cross_entropy` and `log_prob`, with one index a token.
+
+    Returns:
+        One log-probability a token, or `(log_prob, entropy)` with `return_entropy`. Both are
+        differentiable, and 0 at an ignored token.
+
+    Examples:
+        >>> lk.linear_log_prob([[1.0], [0.0]], [[2.0], [1.0], [0.1]], [0, -100])
+        array([-0.41703002,  0.        ])
+    """
+    backend, rows = accept("hidden", hidden, -1, temperature, None)
+    layer = _layer(backend, rows, "", rows.x, weight, bias, logit_scale, softcap)
+    given = as_operand(backend, rows.x, "indices", indices, ("integer",))
+    rows, size = _accept_rest(backend, rows, layer, where, chunk_size)
+    flags = ignored_index(ignore_index), bool(return_entropy), size
+    return backend.run(linear.linear_log_prob, rows, layer, given, *flags)
+
+
+def linear_kl_divergence(
+    p_hidden: ArrayT | Sequence[Any],
+    p_weight: ArrayLike,
+    q_hidden: ArrayLike,
+    q_weight: ArrayLike,
+    *,
+    p_bias: ArrayLike | None = None,
+    q_bias: ArrayLike | None = None,
+    logit_scale: ArrayLike = 1.0,
+    softcap: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    token_mask: ArrayLike | None = None,
+    chunk_size: int | None = None,
+) -> ArrayT:
+    """Compute `kl_divergence` of two heads' logits without holding all of either's.
+
+    The two heads share their tokens and classes, but need not share their features. The options
+    that are not listed here are those of `linear_cross_entropy` and `kl_divergence`.
+
+    Args:
+        logit_scale: One value for both heads, or a `(p, q)` pair.
+        softcap: One value for both heads, or a `(p, q)` pair, in which None is no cap.
+        token_mask: One boolean a token. Where it is False the result is 0.
+
+    Returns:
+        One value a token.
+
+    Examples:
+        >>> lk.linear_kl_divergence([[1.0]], [[2.0], [1.0], [0.1]], [[1.0]], [[1.0], [1.2], [0.9]])
+        array([0.25446288])
+    """
+    backend, rows = accept("p_hidden", p_hidden, -1, temperature, None)
+    scales, caps = _pair("logit_scale", logit_scale), _pair("softcap", softcap)
+    other = as_operand(backend, rows.x, "q_hidden", q_hidden, REAL)
+    p = _layer(backend, rows, "p_", rows.x, p_weight, p_bias, scales[0], caps[0])
+    q = _layer(backend, rows, "q_", other, q_weight, q_bias, scales[1], caps[1])
+    shapes = [(*layer.hidden.shape[:-1], layer.weight.shape[0]) for layer in (p, q)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"q_hidden and q_weight give logits of shape {shapes[1]}, but must give that of "
+            f"p_hidden and p_weight, {shapes[0]}"
+        )
+    mask = None
+    if token_mask is not None:
+        mask = as_operand(backend, rows.x, "token_mask", token_mask, ("bool",))
+    rows, size = _accept_rest(backend, rows, p, where, chunk_size)
+    return backend.run(linear.linear_kl_divergence, rows, p, q, mask, size)
+
+
+def _pair(name: str, value: Any) -> Any:
+    if not isinstance(value, (tuple, list)):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{name} has {len(value)} entries, but must be one value or a (p, q) pair")
+    return value
+
+
+def _layer(
+    backend: GenericBackend,
+    rows: Rows,
+    side: str,
+    hidden: Any,
+    weight: Any,
+    bias: Any,
+    logit_scale: Any,
+    softcap: Any,
+) -> Layer:
+    def one_value(name: str, value: Any) -> Any:
+        value = parameter(backend, rows.x, name, value, sys.float_info.min)
+        if not isinstance(value, float) and math.prod(value.shape) != 1:
+            raise ValueError(f"{name} has shape {tuple(value.shape)}, but must be one value")
+        return value
+
+    refuse_mask(side + "hidden", rows)
+    weight = as_operand(backend, rows.x, side + "weight", weight, REAL)
+    if hidden.ndim == 0 or weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:
+        raise ValueError(
+            f"{side}weight has shape {tuple(weight.shape)}, but must be (classes, features), where "
+            f"the features are the last axis of {side}hidden, which has shape {tuple(hidden.shape)}"
+        )
+    if bias is not None:
+        bias = as_operand(backend, rows.x, side + "bias", bias, REAL)
+        if tuple(bias.shape) != (weight.shape[0],):
+            raise ValueError(
+                f"{side}bias has shape {tuple(bias.shape)}, but must be {(weight.shape[0],)}"
+            )
+    scale = one_value("logit_scale", logit_scale)
+    scale = None if isinstance(scale, float) and scale == 1 else scale
+    return Layer(
+        hidden, weight, bias, scale, None if softcap is None else one_value("softcap", softcap)
+    )
+
+
+def _accept_rest(
+    backend: GenericBackend, rows: Rows, layer: Layer, where: Any, chunk_size: Any
+) -> tuple[Rows, int]:
+    classes, features = layer.weight.shape
+    if where is not None:
+        where = as_operand(backend, rows.x, "where", where, ("bool",))
+        check_broadcast("where", where.shape, (*rows.x.shape[:-1], classes))
+    if chunk_size is None:
+        tokens = min(max(_LEAST_TOKENS, features // 4), _MOST_TOKENS)
+        return rows._replace(where=where), max(tokens, _LEAST_LOGITS // max(classes, 1))
+    return rows._replace(where=where), integer("chunk_size", chunk_size, 1)

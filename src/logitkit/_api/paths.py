@@ -1,0 +1,48 @@
+"""Choosing between the kernels and the definitions."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from .._backends import versions
+from .._core.alignment import align
+from .._core.protocols import settings
+from .arguments import accept
+from .hints import ArrayLike
+
+
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """Run the array API definitions alone, with no kernel, in this thread.
+
+    Examples:
+        >>> with lk.portable():
+        ...     lk.code_path([2.0, 1.0])
+        'definitions'
+    """
+    before = getattr(settings, "portable", False)
+    settings.portable = True
+    try:
+        with contextlib.ExitStack() as stack:
+            if versions.is_supported("jax"):
+                from .._backends.jax import separate_traces
+
+                stack.enter_context(separate_traces())
+            torch = sys.modules.get("torch")
+            if torch and versions.is_supported("torch") and not torch.compiler.is_compiling():
+                # A GPU's backward pass, which may recompute a call, would run in another thread.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            yield
+    finally:
+        settings.portable = before
+
+
+def code_path(x: ArrayLike) -> str:
+    """Name the code that serves arrays of this library, dtype and device here and now.
+
+    Returns:
+        `"definitions"`, `"cpu-"` and an instruction set, `"xla"` or `"triton"`.
+    """
+    backend, rows = accept("x", x, -1, 1.0, None)
+    aligned = align(rows)
+    return "definitions" if getattr(settings, "portable", False) else backend.code_path(aligned.x)

@@ -1,0 +1,60 @@
+"""The C++ kernels inside a program that XLA compiles for a CPU."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._core.call import Call
+from ..._core.types import Arrays, Operands
+from ..._kernels import cpu
+from ..numpy import has_kernel_dtypes
+
+_TARGET = "logitkit"
+
+
+@functools.cache
+def is_available() -> bool:
+    if cpu.native is None:
+        return False
+    try:
+        jax.devices("cpu")  # Once its backend has started, JAX refuses a handler by raising here.
+        jax.ffi.register_ffi_target(_TARGET, cpu.native.xla_handler(), platform="cpu")
+    except Exception as error:
+        warnings.warn(
+            f"JAX refused logitkit's C++ kernels ({error}), so it runs on the slower definitions",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def serves(call: Call, own: Operands) -> bool:
+    x = own["x"]
+    fixed = x.ndim and all(isinstance(size, int) for size in x.shape)
+    if not (fixed and x.size and x.shape[call.axis] <= cpu.LONGEST_ROW):
+        return False
+    known = call.op.kernel in cpu.CpuLauncher.kernels and has_kernel_dtypes(own, "fdeE")
+    return known and is_available()
+
+
+def launch(call: Call, own: Operands, results: dict[str, Any]) -> Arrays:
+    """`results` gives the shape and dtype of each."""
+    own = {name: value for name, value in own.items() if name != "top_k_bound"}
+    arrays = {name: value for name, value in own.items() if isinstance(value, jax.Array)}
+    numbers = {
+        name: np.float64(value) if isinstance(value, float) else np.int64(value)
+        for name, value in own.items()
+        if name not in arrays and value is not None
+    }
+    found = jax.ffi.ffi_call(_TARGET, list(results.values()))(
+        *arrays.values(),
+        kernel=call.op.kernel,
+        axis=np.int64(call.axis),
+        slots=",".join([*arrays, *results]),
+        **numbers,
+    )
+    return dict(zip(results, found, strict=True))

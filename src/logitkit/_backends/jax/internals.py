@@ -1,0 +1,48 @@
+"""Every use of JAX's private or experimental names. `tests/test_jax_internals.py` checks each."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.extend.core
+from jax.experimental.xla_metadata import set_xla_metadata
+
+_RUN_AT_ONCE = ("EvalTrace", "JVPTrace", "LinearizeTrace")
+
+
+def separate_traces() -> AbstractContextManager[Any]:
+    """Change the key of every jit cache, the caller's too, so that two paths never share a trace.
+
+    A context of our own would change the key everywhere, and so compile everything again.
+    """
+    return set_xla_metadata(logitkit_portable=True)
+
+
+def is_tracing() -> bool:
+    """Whether a Python value that is made now will be used for many runs, or a whole batch."""
+    trace: Any = jax.extend.core.find_top_trace(())
+    while trace is not None:
+        if type(trace).__name__ not in _RUN_AT_ONCE:
+            return True
+        trace = getattr(trace, "parent_trace", None)
+    return False
+
+
+def concrete_value(array: Any) -> Any:
+    """The values behind an array that an eager `grad` may be tracing."""
+    while isinstance(array, jax.core.Tracer):
+        array = array.to_concrete_value()
+    return array
+
+
+def is_for_export(lowering: Any) -> bool:
+    return bool(lowering.module_context.lowering_parameters.for_export)
+
+
+def is_split(lowering: Any) -> bool:
+    """Whether the compiler may divide the arrays. Inside `shard_map` they are one device's."""
+    context = lowering.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        sizes = context.mesh.shape
+        return any(sizes[axis] > 1 for axis in sizes if axis not in context.manual_axes)
+    return bool(context.num_devices > 1)

@@ -1,0 +1,166 @@
+"""Derivatives and batching for any operation in the table.
+
+A first derivative in reverse mode is the operation's declared gradient. Every other one comes from
+differentiating its definition.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.call import Call, sum_to_shape
+from ..._core.operation import Operation
+from ..._core.types import Arrays, Names, Operands
+from . import internals
+
+Runner = Callable[[Call, Operands], Arrays]
+
+BACKENDS: dict[bool, Any] = {}
+"""The backends that a compiled program runs on, by whether they are portable."""
+
+
+class Job(NamedTuple):
+    """All that an autograd function is given but its tensors."""
+
+    backend: Any
+    call: Call
+    names: Names
+    constants: Operands
+    moving: Names
+    gradient: Operation | None
+    evaluate: Runner
+    run_gradient: Runner
+
+    def with_saved(self) -> Call:
+        op, axis, want, primal = self.call
+        saved = () if self.gradient is None else op.saved(self.gradient, want, self.moving)
+        return Call(op, axis, (*want, *[name for name in saved if name not in want]), primal)
+
+    def operands(self, tensors: Sequence[Tensor]) -> Operands:
+        return {**self.constants, **dict(zip(self.names, tensors, strict=True))}
+
+
+def pullback(function: Callable[[Any], Any], inputs: Any, given: Any) -> Any:
+    def chosen(inputs: Arrays) -> Any:
+        results = function(inputs)
+        return {name: results[name] for name in given}
+
+    if internals.is_transforming():
+        return torch.func.vjp(chosen, inputs)[1](given)[0]
+    again = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        # A view is a node of its own, so the gradient stops there and misses other paths.
+        inputs = {
+            name: tensor.view_as(tensor)
+            if tensor.requires_grad
+            else tensor.detach().requires_grad_()
+            for name, tensor in inputs.items()
+        }
+        results = {name: result for name, result in chosen(inputs).items() if result.requires_grad}
+    if not results:
+        return {name: torch.zeros_like(tensor) for name, tensor in inputs.items()}
+    found = torch.autograd.grad(
+        list(results.values()),
+        list(inputs.values()),
+        [given[name] for name in results],
+        create_graph=again,
+        materialize_grads=True,
+    )
+    return dict(zip(inputs, found, strict=True))
+
+
+def _save(ctx: Any, job: Job, tensors: Sequence[Tensor], results: Any, whole: bool) -> None:
+    """Keep tensors only through autograd, which frees them and notices writes to them."""
+    saved, gradient = dict(zip(job.names, tensors, strict=True)), job.gradient
+    if gradient is not None:
+        if gradient.rows_from != "x":
+            saved = saved if whole else {n: t for n, t in saved.items() if n == "temperature"}
+            saved[gradient.rows_from] = results[gradient.rows_from]
+        for name in gradient.operands:
+            if name in results:
+                saved[name] = results[name]
+    ctx.job, ctx.saved_names = job, tuple(saved)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*saved.values())
+
+
+def _backward(ctx: Any, grads: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> Any:
+    job: Job = ctx.job
+    call, gradient = job.call, job.gradient
+    operands = {**job.constants, **dict(zip(ctx.saved_names, tensors, strict=True))}
+    needed = zip(job.names, ctx.needs_input_grad[1:], strict=True)
+    moving = tuple([name for name, flag in needed if flag])
+    given = {n: g for n, g in zip(call.want, grads, strict=False) if g is not None}
+    if not given or not moving:
+        return (None,) * (1 + len(job.names))
+    if gradient is None or (moving != job.moving and not set(moving) <= set(job.moving)):
+        found = pullback(
+            lambda moved: call.reference(job.backend, operands | moved, pullback),
+            {name: operands[name] for name in moving},
+            given,
+        )
+        return None, *map(found.get, job.names)
+    for name, grad in given.items():
+        operands["grad_" + name] = grad
+    found = job.run_gradient(call.gradient(gradient, moving), operands)
+    if "grad_temperature" in found:
+        shape = operands["temperature"].shape
+        found["grad_temperature"] = sum_to_shape(job.backend, found["grad_temperature"], shape)
+    return None, *[found.get("grad_" + name) for name in job.names]
+
+
+class Differentiable(torch.autograd.Function):
+    """For plain autograd, where this older form of function takes half the time to call."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Job, *tensors: Tensor) -> Any:
+        results: Any = job.evaluate(job.with_saved(), job.operands(tensors))
+        _save(ctx, job, tensors, results, False)
+        want = job.call.want
+        if len(want) > 1 and job.gradient is not None:
+            reads = job.gradient.operands
+            ctx.mark_non_differentiable(*[results[n] for n in want if "grad_" + n not in reads])
+        return tuple([results[name] for name in want])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return _backward(ctx, grads, ctx.saved_tensors)
+
+
+class Transformable(torch.autograd.Function):
+    """For torch.func, which runs it once for each level of transform, from the innermost out."""
+
+    @staticmethod
+    def forward(job: Job, *tensors: Tensor) -> Any:
+        call = job.with_saved()
+        results = job.backend.dispatch(call, job.operands(tensors))
+        return tuple([results[name] for name in call.want])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        job = inputs[0]
+        results = dict(zip(job.with_saved().want, output, strict=True))
+        _save(ctx, job, inputs[1:], results, True)
+        differentiable = job.call.op.differentiable
+        ctx.mark_non_differentiable(*[t for n, t in results.items() if n not in differentiable])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return _backward(ctx, grads, [internals.unwrap_if_dead(t) for t in ctx.saved_tensors])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, job: Job, *tensors: Tensor) -> Any:
+        call, backend = job.with_saved(), job.backend
+        if call.op.rowwise:
+            batch = [
+                t.expand(info.batch_size, *t.shape) if dim is None else t.movedim(dim, 0)
+                for t, dim in zip(tensors, in_dims[1:], strict=True)
+            ]
+            results = backend.dispatch(call.shifted(), job.operands(batch))
+        else:
+            results = torch.vmap(
+                lambda *each: call.reference(backend, job.operands(each), pullback), in_dims[1:]
+            )(*tensors)
+        return tuple([results[name] for name in call.want]), (0,) * len(call.want)

@@ -1,0 +1,237 @@
+"""Plain tensors, and which way each call runs: kernel or definition, eager or compiled."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import array_api_compat.torch
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._core.call import Call, with_rows
+from ..._core.operation import Operation
+from ..._core.protocols import Rows, settings
+from ..._core.types import Array, Arrays, DType, Names, Operands
+from ..._kernels import Launcher
+from ..generic import GenericBackend
+from . import internals, kernels
+from .autograd import BACKENDS, Differentiable, Job, Runner, Transformable, pullback
+from .parts import TorchDtypes, TorchReductions, TorchSeeds
+
+T = TypeVar("T")
+
+_is_compiling = torch.compiler.is_dynamo_compiling
+_CAPTURED: list[Tensor] = []
+"""Host memory that a CUDA graph copies from each time it is replayed."""
+
+
+class TorchBackend(GenericBackend):
+    Dtypes, Reductions, Seeds = TorchDtypes, TorchReductions, TorchSeeds
+
+    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+        return definition(*arguments)
+
+    def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
+        call = Call(op, rows.axis, want or op.default, None)
+        return self.dispatch(call, with_rows(rows, operands))
+
+    def dispatch(self, call: Call, operands: Operands) -> Arrays:
+        transforming, compiling = internals.is_transforming(), _is_compiling()
+        stepwise = internals.in_forward_mode() or internals.is_recording()
+        if transforming and not stepwise:
+            stepwise = compiling or not internals.only_grad_and_vmap()
+        is_plain = internals.will_be_plain if transforming else internals.is_plain
+        tracked = False
+        for value in operands.values():
+            if isinstance(value, Tensor):
+                stepwise = stepwise or not is_plain(value)
+                tracked = tracked or value.requires_grad
+        if stepwise:
+            return call.reference(self, operands, pullback)
+        if not (transforming or compiling or (tracked and torch.is_grad_enabled())):
+            return self.evaluate(call, operands)
+
+        portable = self.portable or getattr(settings, "portable", False)
+        backend = PORTABLE_TORCH if portable else TORCH
+        if not transforming and not compiling:
+            return backend.differentiate(call, operands, backend.evaluate, backend.dispatch)
+        op = call.op
+        opaque = op.loops or (not portable and kernels.may_serve(op.kernel, call.own(operands)))
+        moving = _moving(call, operands)
+        gradient = op.gradient_for(operands, moving) if moving else None
+        # Under torch.func a gradient is always differentiable, and seldom differentiated.
+        if call.primal is None and (not opaque or (moving and gradient is None)):
+            return call.reference(backend, operands, pullback)
+        if compiling:
+            import logitkit._backends.torch.compiled as compiled
+
+            return compiled.apply(call, operands, portable)
+        job, tensors = backend._job(call, operands, moving, gradient, *[backend.dispatch] * 2)
+        return dict(zip(call.want, Transformable.apply(job, *tensors), strict=False))
+
+    def differentiate(
+        self, call: Call, operands: Operands, evaluate: Runner, run_gradient: Runner
+    ) -> Arrays:
+        """Run a call under plain autograd."""
+        moving = _moving(call, operands)
+        if not moving:
+            return evaluate(call, operands)
+        gradient = call.op.gradient_for(operands, moving)
+        if gradient is None:
+            return call.reference(self, operands, pullback)
+        job, tensors = self._job(call, operands, moving, gradient, evaluate, run_gradient)
+        return dict(zip(call.want, Differentiable.apply(job, *tensors), strict=True))
+
+    def _job(self, call: Call, operands: Operands, *rest: Any) -> tuple[Job, list[Tensor]]:
+        names, tensors, constants = [], [], {}
+        for name, value in operands.items():
+            if isinstance(value, Tensor):
+                names.append(name)
+                tensors.append(value)
+            else:
+                constants[name] = value
+        return Job(self, call, tuple(names), constants, *rest), tensors
+
+    def launcher(self, operands: Operands, axis: int) -> Launcher | None:
+        return kernels.launcher(operands, axis)
+
+    def empty(self, call: Call, name: str, operands: Operands) -> Array:
+        """Contiguous, as torch's own results are: callers view them."""
+        result, x, dtype = call.op.results[name], operands["x"], call.dtype(name, self, operands)
+        if result.size == "x" and dtype == x.dtype and type(x) is Tensor and x.is_contiguous():
+            return torch.empty_like(x)
+        return x.new_empty(result.shape(operands, call.axis), dtype=dtype)
+
+    def bare_softmax(self, x: Any, axis: int, kernel: str) -> Array | None:
+        if x.requires_grad or not self.is_eager() or not internals.is_plain(x):
+            return None
+        slots = {"x": x}
+        launcher = kernels.launcher(slots, axis) if x.is_cpu else None
+        if launcher is None:
+            return None
+        output = slots["output"] = (
+            torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
+        )
+        launcher.launch(kernel, axis, slots)
+        return output
+
+    def code_path(self, x: Any) -> str:
+        if (
+            internals.is_recording()
+            or internals.in_forward_mode()
+            or not internals.will_be_plain(x)
+        ):
+            return "definitions"
+        if _is_compiling():
+            return "compiled" if kernels.may_serve("softmax", {"x": x}) else "definitions"
+        return super().code_path(x)
+
+    def is_eager(self) -> bool:
+        return not (
+            _is_compiling()
+            or internals.is_transforming()
+            or internals.in_forward_mode()
+            or internals.is_recording()
+        )
+
+    def scan(
+        self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Any, size: int
+    ) -> tuple[T, Arrays]:
+        first = next(iter(arrays.values()))
+        length = first.shape[0]
+        if internals.is_recording() and not internals.is_static(length):
+            return step(carry, arrays)  # A saved program has no loop of unknown length.
+        if length <= size:
+            return step(carry, arrays)
+        if not self.is_eager() or torch.is_grad_enabled() or not internals.is_plain(first):
+            return super().scan(step, carry, arrays, size)
+        joined: dict[str, Any] = {}  # Filled in place, as joining would hold everything twice.
+        for start in range(0, length, size):
+            span = slice(start, start + size)
+            carry, parts = step(carry, {name: array[span] for name, array in arrays.items()})
+            for name, part in parts.items():
+                if name not in joined:
+                    joined[name] = first.new_empty((length, *part.shape[1:]), dtype=part.dtype)
+                joined[name][span] = part
+        return carry, joined
+
+    def is_concrete_on_cpu(self, array: Any) -> bool:
+        return (
+            not _is_compiling()
+            and array.is_cpu
+            and type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
+            and not internals.is_transforming()
+            and not internals.is_recording()
+        )
+
+    def stop_gradient(self, array: Any) -> Array:
+        return array.detach()
+
+    def differentiating(self, *arrays: Any) -> bool:
+        if internals.is_transforming() or internals.in_forward_mode() or internals.is_recording():
+            return True
+        return torch.is_grad_enabled() and any(
+            isinstance(array, Tensor) and array.requires_grad for array in arrays
+        )
+
+    def traces_host_arrays(self) -> bool:
+        return _is_compiling()
+
+    def from_numpy(self, array: Any, like: Any) -> Array:
+        if not self.traces_host_arrays():
+            # A copy, as torch takes neither negative strides nor read-only memory.
+            half = array.dtype.itemsize < 4 and array.dtype.kind in "fV"
+            array = np.array(array, np.float32 if half else None, order="C")
+        tensor = torch.as_tensor(array, device="cpu")
+        if tensor.dtype == torch.float64:
+            tensor = tensor.to(self.dtypes.widest_float(like))
+        return _to_device(tensor, like)
+
+    def check_device(self, name: str, array: Any, like: Any) -> Array:
+        if hasattr(array, "device_mesh"):
+            raise TypeError(
+                f"{name} is a DTensor but the logits are a plain Tensor; distribute the logits, "
+                f"or pass {name}.full_tensor()"
+            )
+        if array.device == like.device:
+            return array
+        if array.ndim == 0 and array.is_cpu:
+            return _to_device(array.clone(), like)
+        return super().check_device(name, array, like)
+
+    def scalar(self, value: float, dtype: DType, like: Any) -> Array:
+        return torch.full((), value, dtype=dtype, device=like.device)
+
+    def arange(self, length: int, dtype: DType, like: Any) -> Array:
+        return torch.arange(length, dtype=dtype, device=like.device)
+
+    def threefry(self, *words: Any) -> tuple[Array, Array]:
+        if _is_compiling() and not internals.is_exporting():
+            import logitkit._backends.torch.compiled as compiled
+
+            return compiled.opaque_threefry(*words)
+        return super().threefry(*words)
+
+
+def _moving(call: Call, operands: Operands) -> Names:
+    """The operands whose gradient is needed."""
+    if not (call.op.differentiable and torch.is_grad_enabled()):
+        return ()
+    return tuple([n for n, v in operands.items() if isinstance(v, Tensor) and v.requires_grad])
+
+
+def _to_device(temporary: Tensor, like: Tensor) -> Tensor:
+    """Only CUDA has read pageable memory by the time that a copy which does not block returns."""
+    if not like.is_cuda:
+        return temporary.to(like.device)
+    if (
+        not _is_compiling()
+        and torch.cuda.is_available()
+        and torch.cuda.is_current_stream_capturing()
+    ):
+        _CAPTURED.append(temporary)
+    return temporary.to(like.device, non_blocking=True)
+
+
+TORCH = BACKENDS[False] = TorchBackend(array_api_compat.torch, "torch")
+PORTABLE_TORCH = BACKENDS[True] = TorchBackend(array_api_compat.torch, "torch", portable=True)

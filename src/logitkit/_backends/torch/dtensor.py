@@ -1,0 +1,202 @@
+"""PyTorch's DTensor. Every rank makes the same call, and so takes part in the same collectives."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
+from torch.utils.checkpoint import checkpoint
+
+from ..._core.call import Call
+from ..._core.types import Array, Arrays, DType, Operands
+from ..._definitions.sampling import Words
+from ..generic import GenericBackend, GenericReductions
+from . import internals
+from .backend import TORCH, TorchBackend
+from .parts import TorchReductions, TorchSeeds
+
+T = TypeVar("T")
+
+
+class _Reductions(TorchReductions):
+    def max(self, values: Any, axis: int) -> Array:
+        local, reduce = values.to_local(), TORCH.reduce
+        top: Any = (
+            reduce.max(local, axis) if local.shape[axis] else reduce.sum(local, axis) - math.inf
+        )
+        return _all_reduce(top, values, axis, "max")
+
+    def any(self, flags: Any, axis: int) -> Array:
+        local = flags.to_local().any(axis, keepdim=True).to(torch.uint8)
+        return _all_reduce(local, flags, axis, "max") > 0
+
+    def sum(self, values: Any, axis: int) -> Array:
+        values = _place(values, _layout(values))
+        local: Any = TORCH.reduce.sum(values.to_local(), axis)
+        local = local.to(self.backend.dtypes.widest_float(values))
+        return _all_reduce(local, values, axis, "sum").to(values.dtype)
+
+    def total(self, values: Array) -> Array:
+        return GenericReductions.total(self, values)
+
+    def positions(self, like: Any, axis: int) -> Array:
+        # Split like `like`, so that what is compared with them is no larger than a shard.
+        split = [p if p.is_shard(axis) else Replicate() for p in like.placements]
+        local = _place(super().positions(like, axis), split).to_local()
+        return _joined(local.expand(like.to_local().shape), like, like.placements, like.shape)
+
+    def pick(self, values: Array, indices: Array, axis: int) -> Array:
+        return self.pick_by_sum(values, indices, axis)
+
+    def lookup(self, table: Any, indices: Any) -> Array:
+        shares = [Partial() if p.is_shard() else p for p in indices.placements]
+        local = table.full_tensor(grad_placements=shares)[indices.to_local()]
+        return _joined(local, indices, indices.placements, indices.shape)
+
+    def projector(self) -> Callable[[Any, Any], Any]:
+        def project(hidden: Any, weight: Any) -> Any:
+            """The weight stays where it is, and the hidden states go to it."""
+            weight = _place(weight, _layout(weight))
+            pairs = list(zip(_layout(hidden), weight.placements, strict=True))
+            hidden = _place(hidden, [h if w.is_replicate() else Replicate() for h, w in pairs])
+            logits = hidden @ weight.T
+            return _place(logits, _layout(logits))
+
+        return project
+
+
+class _Seeds(TorchSeeds):
+    def agreed(self, words: Words, like: Any) -> Words:
+        """The first rank's, since the ranks' own generators need not agree."""
+        pair = torch.stack([torch.as_tensor(w, device=like.device).to(torch.int32) for w in words])
+        return Words(*distribute_tensor(pair, like.device_mesh).to_local())
+
+
+class DTensorBackend(TorchBackend):
+    Reductions, Seeds = _Reductions, _Seeds
+
+    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+        rows = arguments[0]
+        return definition(rows._replace(x=_place(rows.x, _layout(rows.x))), *arguments[1:])
+
+    def dispatch(self, call: Call, operands: Operands) -> Arrays:
+        """Where rows are whole, or must be, each rank runs the operation on its own."""
+        x, axis, op = operands["x"], call.axis, call.op
+        layout = _layout(x)
+        if not op.rowwise or (not op.whole_rows and any(p.is_shard(axis) for p in layout)):
+            return call.define(self, operands)
+        whole = [Replicate() if p.is_shard(axis) else p for p in layout]
+
+        def local(value: Any) -> Any:
+            if not isinstance(value, DTensor):
+                return value
+            spans = [isinstance(p, Shard) and value.ndim and value.shape[p.dim] > 1 for p in whole]
+            pairs = list(zip(whole, spans, strict=True))
+            value = _place(value, [p if split else Replicate() for p, split in pairs])
+            # Each rank has a share of the gradient of a value that all of its rows use.
+            shares = [p if split or p.is_replicate() else Partial() for p, split in pairs]
+            return value.to_local(grad_placements=shares)
+
+        results = TORCH.dispatch(call, {name: local(value) for name, value in operands.items()})
+        shapes = {name: op.results[name].shape(operands, axis) for name in results}
+        return {name: _joined(results[name], x, whole, shapes[name]) for name in results}
+
+    def code_path(self, x: Any) -> str:
+        split = any(p.is_shard(x.ndim - 1) for p in _layout(x))
+        return "definitions" if split else TORCH.code_path(x.to_local())
+
+    def is_eager(self) -> bool:
+        return False
+
+    def scan(
+        self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Any, size: int
+    ) -> tuple[T, Arrays]:
+        def recomputed(carry: T, part: Arrays) -> tuple[T, Arrays]:
+            return checkpoint(step, carry, part, use_reentrant=False, preserve_rng_state=False)
+
+        # A slice of a split axis would gather the array again for each chunk.
+        arrays = {name: _place(a, [Replicate()] * len(a.placements)) for name, a in arrays.items()}
+        forgets = torch.is_grad_enabled() and not internals.is_transforming()
+        return GenericBackend.scan(self, recomputed if forgets else step, carry, arrays, size)
+
+    def is_concrete_on_cpu(self, array: Array) -> bool:
+        # A rank that raised alone would leave the others waiting.
+        return False
+
+    def is_split(self, array: Array) -> bool:
+        return True
+
+    def from_numpy(self, array: Any, like: Array) -> Array:
+        return self.check_device("", super().from_numpy(array, like), like)
+
+    def check_device(self, name: str, array: Any, like: Any) -> Array:
+        """Lay an argument out so that DTensor never moves the logits to meet it."""
+        if not isinstance(array, DTensor):
+            array = _replicated(TORCH.check_device(name, array, like), like)
+        elif array.device_mesh != like.device_mesh:
+            raise ValueError(
+                f"{name} is on {array.device_mesh}, but must be with the logits on "
+                f"{like.device_mesh}"
+            )
+        if name in ("weight", "p_weight", "q_weight"):  # A head's weight is never gathered.
+            return array.redistribute(placements=_layout(array))
+        if array.shape == like.shape:
+            return array.redistribute(placements=_layout(like))
+
+        def agrees(ours: Any, theirs: Any) -> bool:
+            if not (isinstance(ours, Shard) and isinstance(theirs, Shard)):
+                return False
+            size = array.shape[ours.dim]
+            certain = ours == theirs if array.ndim == like.ndim else like.shape.count(size) == 1
+            return certain and size == like.shape[theirs.dim]
+
+        pairs = zip(array.placements, _layout(like), strict=True)
+        # Even when it moves nothing, this gives the gradient the argument's own placements.
+        return array.redistribute(placements=[p if agrees(p, x) else Replicate() for p, x in pairs])
+
+    def scalar(self, value: float, dtype: DType, like: Array) -> Array:
+        return _replicated(super().scalar(value, dtype, like), like)
+
+    def arange(self, length: int, dtype: DType, like: Array) -> Array:
+        return _replicated(super().arange(length, dtype, like), like)
+
+
+def _layout(tensor: Any) -> list[Placement]:
+    """The placements, with no pending sum, strided shard or split of an axis that broadcasts."""
+    axes = [getattr(placement, "dim", None) for placement in tensor.placements]
+    return [Replicate() if a is None or tensor.shape[a] <= 1 else Shard(a) for a in axes]
+
+
+def _place(tensor: Any, placements: Sequence[Placement]) -> Any:
+    if tuple(placements) == tensor.placements:
+        return tensor
+    return tensor.redistribute(placements=placements)
+
+
+def _replicated(tensor: Any, like: Any) -> Any:
+    return DTensor.from_local(tensor, like.device_mesh)
+
+
+def _joined(local: Any, like: Any, placements: Sequence[Placement], shape: tuple[int, ...]) -> Any:
+    """The shape is given because uneven shards do not imply it."""
+    stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    mesh = like.device_mesh
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def _all_reduce(local: Any, like: Any, axis: int, operation: str) -> Any:
+    """Combine the ranks' reductions of `like` along `axis`."""
+    pending = [Partial(operation) if p.is_shard(axis) else p for p in like.placements]
+    reduced = _joined(local, like, pending, (*like.shape[:axis], 1, *like.shape[axis + 1 :]))
+    return _place(reduced, _layout(reduced))
+
+
+DTENSOR = DTensorBackend(TORCH.xp, "torch")

@@ -1,0 +1,72 @@
+"""Which kernels serve a tensor. CPU tensors, which are on device -1, may go to the interpreter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.types import Operands
+from ..._kernels import Launcher, cpu, triton
+from . import internals
+
+_INTERPRETED = triton.interpreted()
+# In the order that the C++ extension expects.
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (
+    *(torch.int64, torch.int32, torch.int16, torch.int8),
+    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
+)
+
+
+class _Memory:
+    """What launching a Triton kernel needs of PyTorch."""
+
+    pointer = staticmethod(Tensor.data_ptr)
+    device = staticmethod(Tensor.get_device)
+    on = torch.cuda.device
+
+    def layout(self, array: Tensor) -> Any:
+        return array.dtype, array.shape, array.stride()
+
+    def stream(self, device: int) -> int:
+        return 0 if device < 0 else internals.cuda_stream(device)
+
+    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
+        return like.new_empty(shape, dtype=getattr(torch, dtype))
+
+
+MEMORY: Any = _Memory()
+
+
+def kind_of(operands: Operands) -> str | None:
+    """`"cpu"`, `"triton"` or None. It starts nothing, so torch.compile can trace it."""
+    x, other = operands["x"], operands.get("q")
+    other = operands.get("targets") if other is None else other
+    if x.dtype not in _FLOATS or (other is not None and other.dtype not in _FLOATS):
+        return None
+    if x.is_cpu and not _INTERPRETED:
+        return "cpu"
+    usable = x.is_cpu or (x.is_cuda and triton.allowed())
+    return "triton" if usable and x.dtype != torch.float64 else None
+
+
+def may_serve(kernel: str, operands: Operands) -> bool:
+    kind = kind_of(operands)
+    if kind == "cpu":
+        return cpu.native is not None and kernel in cpu.CpuLauncher.kernels
+    return kind == "triton" and kernel in triton.KERNELS
+
+
+def launcher(operands: Operands, axis: int) -> Launcher | None:
+    x, kind = operands["x"], kind_of(operands)
+    if kind is None or not (size := x.numel()) or not x.ndim:
+        return None
+    if kind == "triton":
+        return triton.launcher_for(MEMORY, x.get_device())
+    if cpu.CPU is None:
+        cpu.note_missing(size)
+    return cpu.CPU if size <= cpu.LONGEST_ROW or x.shape[axis] <= cpu.LONGEST_ROW else None
+
+
+if cpu.native is not None:
+    cpu.native.accept_tensors(Tensor, (*_FLOATS, *INTEGERS, torch.bool), torch.get_num_threads)

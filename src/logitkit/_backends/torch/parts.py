@@ -1,0 +1,154 @@
+"""PyTorch's dtypes, reductions and generators."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._core.types import Array, DType
+from ..._definitions.sampling import Words
+from ..generic import GenericDtypes, GenericReductions, GenericSeeds
+from . import internals
+from .kernels import INTEGERS
+
+_LARGE = 2**16
+
+
+class TorchDtypes(GenericDtypes):
+    def kind(self, dtype: DType) -> str | None:
+        if dtype.is_floating_point:
+            return "float"
+        return "integer" if dtype in INTEGERS else "bool" if dtype == torch.bool else None
+
+    def is_signed(self, dtype: DType) -> bool:
+        return dtype.is_signed
+
+    def compute(self, dtype: DType) -> DType:
+        return dtype if dtype == torch.float64 else torch.float32
+
+    def default_float(self, like: Array) -> DType:
+        return torch.get_default_dtype()
+
+    def widest_float(self, like: Any) -> DType:
+        return torch.float32 if like.device.type == "mps" else torch.float64
+
+    def index(self, like: Array) -> DType:
+        return torch.int64
+
+    def of_product(self, like: Any, *dtypes: DType) -> DType:
+        dtype, device = functools.reduce(torch.promote_types, dtypes), like.device.type
+        if device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64:
+            return torch.get_autocast_dtype(device)
+        return dtype
+
+
+class TorchReductions(GenericReductions):
+    def max(self, values: Any, axis: int) -> Array:
+        return values.amax(axis, keepdim=True)
+
+    def sum(self, values: Any, axis: int) -> Array:
+        wide = self.backend.dtypes.widest_float(values)
+        if values.dtype == wide and not values.is_cpu:
+            return super().sum(values, axis)  # A GPU thread adds a long run in order.
+        if self.backend.is_concrete_on_cpu(values) and values.numel() > _LARGE:
+            # A sum in float64 first copies its terms, so make them eight times fewer.
+            whole = values.shape[axis] // 8 * 8
+            head, rest = values.split([whole, values.shape[axis] - whole], axis)
+            head = head.unflatten(axis, (8, whole // 8)).sum(axis)
+            parts = [part.sum(axis, keepdim=True, dtype=wide) for part in (head, rest)]
+            return (parts[0] + parts[1]).to(values.dtype)
+        return values.sum(axis, keepdim=True, dtype=wide).to(values.dtype)
+
+    def total(self, values: Any) -> Array:
+        if torch.compiler.is_compiling():  # Inductor's own sum adds long runs in order.
+            return values.sum(dtype=self.backend.dtypes.widest_float(values)).to(values.dtype)
+        return values.sum()
+
+    def pick(self, values: Any, indices: Any, axis: int) -> Array:
+        single = values.is_cuda and values.is_floating_point() and indices.shape[axis] == 1
+        if single and torch.compiler.is_compiling():
+            # Triton 3.6 has failed to compile a loss into which Inductor fused the gather.
+            return self.pick_by_sum(values, indices, axis)
+        return values.gather(axis, indices)
+
+    def lookup(self, table: Any, indices: Any) -> Array:
+        return table[indices] if indices.ndim else super().lookup(table, indices)
+
+    def move_axis(self, array: Any, source: int, destination: int) -> Array:
+        return array.movedim(source, destination)  # vmap has no rule for the name moveaxis.
+
+    def largest(self, values: Any, count: int | None) -> Array:
+        return values.sort(descending=True).values if count is None else values.topk(count).values
+
+    def running_sum(self, values: Any) -> Array:
+        return values.cumsum(-1)  # compat's wrapper warns under torch.compile.
+
+    def histogram(self, indices: Any, length: int, dtype: DType) -> Array:
+        counts = indices.new_zeros((*indices.shape[:-1], length), dtype=dtype)
+        in_place = self.backend.is_concrete_on_cpu(indices)
+        add = counts.scatter_add_ if in_place else counts.scatter_add
+        return add(-1, indices, torch.ones_like(indices, dtype=dtype))
+
+    def projector(self) -> Callable[[Any, Any], Any]:
+        buffers: list[Any] = []
+
+        def project(hidden: Any, weight: Any) -> Any:
+            if self.backend.differentiating(hidden, weight) or not internals.is_plain(hidden):
+                return (hidden @ weight.T).to(hidden.dtype)
+            # One buffer serves every tile, which spares page faults. The first is the largest.
+            shape = hidden.shape[0], weight.shape[0]
+            if not buffers:
+                buffers.append(_large_buffer(hidden, shape[0] * shape[1]))
+            return torch.mm(hidden, weight.T, out=buffers[0][: shape[0] * shape[1]].view(shape))
+
+        return project
+
+    def add_product(self, total: Any, a: Any, b: Any, axis: int) -> Array:
+        a = a if axis else a.T
+        if total is not None and total.dtype == a.dtype:
+            return total.addmm_(a, b)
+        # With `out`, autocast leaves the product alone.
+        product = torch.mm(a, b, out=a.new_empty(a.shape[0], b.shape[1]))
+        return product if total is None else total.add_(product)
+
+
+def _large_buffer(like: Any, size: int) -> Any:
+    """NumPy asks for huge pages, and PyTorch does not."""
+    if not like.is_cpu or size < _LARGE:
+        return like.new_empty(size)
+    return torch.from_numpy(np.empty(size * like.itemsize, np.uint8)).view(like.dtype)
+
+
+class TorchSeeds(GenericSeeds):
+    def is_tracing(self) -> bool:
+        return not torch.compiler.is_dynamo_compiling() and internals.repeats_host_values()
+
+    def would_freeze(self, generator: Any, like: Any) -> bool:
+        if generator is None or (isinstance(generator, torch.Generator) and _near(generator, like)):
+            return False  # The draw is a step of the program.
+        capturing = like.is_cuda and torch.cuda.is_current_stream_capturing()
+        return internals.repeats_host_values() or capturing
+
+    def fresh(self, generator: Any, like: Any) -> Words:
+        if generator is None:
+            words = torch.randint(-(2**31), 2**31, (2,), device=like.device)
+        else:
+            words = torch.randint(
+                -(2**31), 2**31, (2,), generator=generator, device=generator.device
+            )
+        on_host = generator is not None and not _near(generator, like)
+        if on_host or self.backend.is_concrete_on_cpu(words):
+            return Words(*words.tolist())
+        words = words.to(torch.int32)
+        return Words(words[0], words[1])
+
+    def rewinder(self, generator: Any) -> Callable[[], None]:
+        if generator.device.type != "cpu" or torch.compiler.is_compiling():
+            return lambda: None
+        return functools.partial(generator.set_state, generator.get_state())
+
+
+def _near(generator: torch.Generator, like: Array) -> bool:
+    return isinstance(like, torch.Tensor) and generator.device.type == like.device.type

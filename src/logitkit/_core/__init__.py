@@ -1,0 +1,1 @@
+"""What every layer shares: types, rows, the record of an operation, alignment and errors."""

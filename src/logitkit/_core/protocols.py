@@ -1,0 +1,141 @@
+"""What a definition sees: rows of logits, and a backend for all that the array API lacks."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from .operation import Operation
+from .types import Array, Arrays, DType, Names, PerRow, Shape
+
+T = TypeVar("T")
+
+# A plain local, read with getattr, is the one kind of setting that torch.compile follows.
+settings = threading.local()
+
+
+class Rows(NamedTuple):
+    """Logits, with what shapes their distribution.
+
+    Once aligned, `axis` is not negative, every array has the rank of `x`, and whatever holds one
+    value a row has size 1 on `axis`. Operations return per-row results in that shape too.
+    """
+
+    backend: Backend
+    x: Array
+    axis: Any
+    temperature: PerRow | None
+    where: Array | None
+
+    def map(self, function: Callable[[Array], Array], axis: int | None = None) -> Rows:
+        """Move, slice or detach all of the arrays."""
+        temperature = self.temperature
+        if temperature is not None and not isinstance(temperature, float):
+            temperature = function(temperature)
+        return Rows(
+            backend=self.backend,
+            x=function(self.x),
+            axis=self.axis if axis is None else axis,
+            temperature=temperature,
+            where=None if self.where is None else function(self.where),
+        )
+
+
+class Backend(Protocol):
+    xp: Any
+    dtypes: Dtypes
+    reduce: Reductions
+
+    def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
+        """Run an operation on aligned rows, by a kernel or its definition, with derivatives."""
+
+    def is_concrete_on_cpu(self, array: Array) -> bool:
+        """Whether the values can be read at no cost."""
+
+    def defer(self, find_bad: Callable[[], Array]) -> None:
+        """Take note of bad values that cannot be read yet, if they can be reported later."""
+
+    def stop_gradient(self, array: Array) -> Array: ...
+
+    def differentiating(self, *arrays: PerRow | None) -> bool:
+        """Whether the steps that follow from these arrays may be differentiated one by one."""
+
+    def scan(
+        self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Arrays, size: int
+    ) -> tuple[T, Arrays]:
+        """Run `step` on slices of `size` along the first axis, and join its results on that."""
+
+    def is_split(self, array: Array) -> bool:
+        """Whether the array may lie in blocks, which a reshape would move."""
+
+    def across(self, axes: Shape) -> Backend:
+        """A backend whose rows span several axes."""
+
+    def scalar(self, value: float, dtype: DType, like: Array) -> Array: ...
+
+    def arange(self, length: int, dtype: DType, like: Array) -> Array: ...
+
+    def threefry(self, *words: Array) -> tuple[Array, Array]: ...
+
+
+class Dtypes(Protocol):
+    def kind(self, dtype: DType) -> str | None:
+        """`"float"`, `"integer"` or `"bool"`; None for the rest."""
+
+    def is_signed(self, dtype: DType) -> bool: ...
+
+    def compute(self, dtype: DType) -> DType:
+        """float32 for half precision."""
+
+    def default_float(self, like: Array) -> DType: ...
+
+    def widest_float(self, like: Array) -> DType: ...
+
+    def index(self, like: Array) -> DType: ...
+
+    def of_product(self, like: Array, *dtypes: DType) -> DType:
+        """The dtype of a linear layer."""
+
+
+class Reductions(Protocol):
+    """Steps along rows that libraries do in different ways. Each keeps its axis."""
+
+    def max(self, values: Array, axis: int) -> Array:
+        """It may pass over a NaN, as XLA's does."""
+
+    def any(self, flags: Array, axis: int) -> Array: ...
+
+    def sum(self, values: Array, axis: int) -> Array:
+        """Accurate at any length and layout."""
+
+    def total(self, values: Array) -> Array:
+        """The sum of everything, with no axes."""
+
+    def positions(self, like: Array, axis: int) -> Array:
+        """Each entry's index along `axis`, in a shape that broadcasts to `like`."""
+
+    def pick(self, values: Array, indices: Array, axis: int) -> Array: ...
+
+    def lookup(self, table: Array, indices: Array) -> Array:
+        """`table[indices]`, for a vector and indices of any shape."""
+
+    def move_axis(self, array: Array, source: int, destination: int) -> Array: ...
+
+    def largest(self, values: Array, count: int | None) -> Array:
+        """The `count` largest along the last axis, or all, from the largest down."""
+
+    def running_sum(self, values: Array) -> Array:
+        """Along the last axis."""
+
+    def among_first(self, flags: Array, count: Array) -> Array:
+        """True up to the `count`th set flag along the last axis, and False at any later one."""
+
+    def histogram(self, indices: Array, length: int, dtype: DType) -> Array:
+        """How often each of `range(length)` occurs along the last axis."""
+
+    def projector(self) -> Callable[[Array, Array], Array]:
+        """A function for `hidden @ weight.T`. Each call of it may overwrite the last result."""
+
+    def add_product(self, total: Array | None, a: Array, b: Array, axis: int) -> Array:
+        """Sum `a * b` over `axis` of a and the first of b. Add that to `total`, maybe in place."""

@@ -1,0 +1,157 @@
+"""Penalties for repeated tokens, and the log-probabilities of chosen or top entries."""
+
+from math import inf
+from typing import NamedTuple
+
+from .._core.alignment import LARGEST, align, as_array, bounded, cast, fits, limits, per_row
+from .._core.errors import known_finite, may_hold, nan_where
+from .._core.operation import Operation, Result
+from .._core.protocols import Rows
+from .._core.types import Array, Arrays, Names, PerRow
+from .filters import KEEP_MASK
+from .losses import check_labels, require_classes
+from .score import SCORE, differs
+from .shift import live_logits, shift_by, unpack
+from .softmax import LOG_SOFTMAX, WIDE_LOG_SOFTMAX
+
+
+class Penalties(NamedTuple):
+    repetition: PerRow
+    presence: PerRow
+    frequency: PerRow
+
+
+def log_prob(rows: Rows, indices: Array, ignore_index: int) -> Array:
+    rows = align(rows)
+    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
+    several = indices.ndim == rows.x.ndim
+    if several:
+        indices = _along_rows(rows, "indices", indices)
+    else:
+        indices = per_row("indices", indices, rows.x.shape, (axis,))
+    require_classes(rows, "indices")
+    if indices.shape[axis] == 1:
+        result = backend.apply(SCORE, rows, labels=indices, ignore_index=ignore_index)["log_prob"]
+    else:
+        counts = differs(backend, indices, ignore_index)
+        labels = cast(backend, indices, backend.dtypes.index(indices))
+        outside = (labels < 0) | (labels >= rows.x.shape[axis])
+        if may_hold(backend, ~counts):  # A row with no index at all may hold anything.
+            used = backend.reduce.any(counts, axis)
+            rows = rows._replace(where=used if rows.where is None else rows.where & used)
+        result = backend.apply(PICK, rows, indices=xp.where(outside, 0, labels))["log_probs"]
+        result = nan_where(backend, backend.reduce.any(outside & counts, axis), result)
+        result = xp.where(counts, result, 0.0)
+    if not known_finite(backend, result):
+        check_labels(rows, "indices", indices, lambda: differs(backend, indices, ignore_index))
+    return result if several else xp.squeeze(result, axis=axis)
+
+
+def top_log_probs(rows: Rows, k: int) -> tuple[Array, Array]:
+    rows = align(rows)
+    backend, length = rows.backend, rows.x.shape[rows.axis]
+    if k > length:
+        raise ValueError(f"k is {k}, but must be at most the number of classes, {length}")
+    if k == 0 or 0 in tuple(rows.x.shape):
+        empty = live_logits(rows)[(slice(None),) * rows.axis + (slice(0, k), ...)]
+        return empty, backend.xp.zeros_like(empty, dtype=backend.dtypes.index(empty))
+    indices = backend.apply(TOP_K, rows._replace(temperature=None), k=k)["indices"]
+    return backend.apply(PICK, rows, indices=indices)["log_probs"], indices
+
+
+def apply_penalties(rows: Rows, tokens: Array, penalties: Penalties, ignore_index: int) -> Array:
+    rows = align(rows)
+    backend, tokens = rows.backend, _along_rows(rows, "tokens", tokens)
+    operands, tiny = {}, limits(backend, rows.x.dtype).tiny
+    for name, value in penalties._asdict().items():
+        least = tiny if name == "repetition" else -LARGEST
+        operands[name] = value if isinstance(value, float) else bounded(rows, name, value, least)
+    result = backend.apply(PENALISE, rows, tokens=tokens, ignore_index=ignore_index, **operands)
+    # A bad token makes all of its row NaN, so one entry a row tells.
+    first = result["output"][(slice(None),) * rows.axis + (slice(0, 1), ...)]
+    if 0 in tuple(first.shape) or not known_finite(backend, first):
+        check_labels(rows, "tokens", tokens, lambda: differs(backend, tokens, ignore_index))
+    return result["output"]
+
+
+def _along_rows(rows: Rows, name: str, indices: Array) -> Array:
+    """Any number of indices a row, broadcast over the batch as in `take_along_axis`."""
+    shape, axis = tuple(rows.x.shape), rows.axis
+    if indices.ndim == len(shape):
+        wanted = (*shape[:axis], indices.shape[axis], *shape[axis + 1 :])
+        if tuple(indices.shape) == wanted:
+            return indices
+        if fits(indices.shape, wanted):
+            return rows.backend.xp.broadcast_to(indices, wanted)
+    raise ValueError(
+        f"{name} has shape {tuple(indices.shape)}, but must have the logits' shape {shape}, "
+        f"with any size on axis {axis}"
+    )
+
+
+def pick(rows: Rows, want: Names, *, indices: Array) -> Arrays:
+    """`log_softmax` at valid indices. Only a derivative needs the whole of it."""
+    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
+    if backend.differentiating(rows.x, rows.temperature):
+        unrounded = rows.x.dtype == backend.dtypes.compute(rows.x.dtype)
+        log_p = backend.apply(LOG_SOFTMAX if unrounded else WIDE_LOG_SOFTMAX, rows)["output"]
+        return {"log_probs": backend.reduce.pick(log_p, indices, axis)}
+    row_max, sum_exp_m1, _ = unpack(rows, backend.apply(SCORE, rows, ("stats",))["stats"])
+    picked = rows._replace(x=backend.reduce.pick(rows.x, indices, axis))
+    if rows.where is not None:
+        where = backend.reduce.pick(xp.broadcast_to(rows.where, rows.x.shape), indices, axis)
+        picked = picked._replace(where=where)
+    return {"log_probs": shift_by(rows, live_logits(picked), row_max) - xp.log1p(sum_exp_m1)}
+
+
+def top_k(rows: Rows, want: Names, *, k: int) -> Arrays:
+    """The indices of the `k` largest in order: the lower first among equals, and the dead last."""
+    backend, xp, length = rows.backend, rows.backend.xp, rows.x.shape[rows.axis]
+    rows = rows.map(lambda a: backend.reduce.move_axis(backend.stop_gradient(a), rows.axis, -1))
+    axis, rows = rows.axis, rows._replace(axis=rows.x.ndim - 1)
+    x = live_logits(rows)
+    keep = x > -inf
+    if k < length:
+        keep = keep & backend.apply(KEEP_MASK, rows, top_k=k)["keep"]
+    # Distinct keys that put the kept entries first, so no sort of the whole row need be stable.
+    dtype = xp.float32 if length <= 2**23 else backend.dtypes.index(x)
+    positions = xp.astype(backend.reduce.positions(x, rows.axis), dtype)
+    keys = backend.reduce.largest(xp.where(keep, length - positions, -positions), k)
+    indices = xp.astype(xp.where(keys > 0, length - keys, -keys), backend.dtypes.index(x))
+    order = xp.argsort(-backend.reduce.pick(x, indices, rows.axis), axis=-1, stable=True)
+    indices = backend.reduce.pick(indices, order, rows.axis)
+    return {"indices": backend.reduce.move_axis(indices, -1, axis)}
+
+
+def penalise(
+    rows: Rows,
+    want: Names,
+    *,
+    tokens: Array,
+    ignore_index: int,
+    repetition: PerRow,
+    presence: PerRow,
+    frequency: PerRow,
+) -> Arrays:
+    """A class that occurs n > 0 times is scaled towards -inf, then loses presence + n frequency."""
+    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
+    x, counts = live_logits(rows), differs(backend, tokens, ignore_index)
+    tokens, length = cast(backend, tokens, backend.dtypes.index(tokens)), x.shape[axis]
+    outside = (tokens < 0) | (tokens >= length)
+    tokens = backend.reduce.move_axis(xp.where(outside | ~counts, length, tokens), axis, -1)
+    n = backend.reduce.histogram(tokens, length + 1, x.dtype)[..., :length]
+    n = backend.reduce.move_axis(n, -1, axis)
+    scale, flat, each = [as_array(rows, v, x.dtype) for v in (repetition, presence, frequency)]
+    seen, value = n > 0, x
+    if backend.differentiating(scale):  # No setting moves an infinite logit.
+        seen, value = seen & xp.isfinite(x), xp.where(xp.isfinite(x), x, 0.0)
+    output = xp.where(seen, xp.where(x > 0, value / scale, value * scale) - (flat + n * each), x)
+    invalid = backend.reduce.any(outside & counts, axis) | xp.isnan(scale + flat + each)
+    return {"output": nan_where(backend, invalid if may_hold(backend, invalid) else None, output)}
+
+
+PICK = Operation("pick", pick, {"log_probs": Result("indices")}, whole_rows=True)
+TOP_K = Operation("top_k", top_k, {"indices": Result("k", "index")}, flags=("k",), whole_rows=True)
+PENALISE = Operation(
+    "penalise", penalise, {"output": Result("x")}, flags=("ignore_index",), whole_rows=True
+)

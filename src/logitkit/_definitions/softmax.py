@@ -1,0 +1,186 @@
+"""softmax, log_softmax and logsumexp. `shift` settles masks, infinities and temperature."""
+
+from math import inf, nan
+
+from .._core.alignment import cast
+from .._core.errors import may_hold
+from .._core.operation import LIKE_X, PER_ROW, Operation, Result
+from .._core.protocols import Rows
+from .._core.types import Array, Arrays, Names, Operands
+from .shift import (
+    CONFIDENT,
+    constant_at,
+    is_saturated,
+    live_logits,
+    logit_gradients,
+    over_temperature,
+    pack_stats,
+    shift,
+    shift_by,
+    sum_exp_minus_1,
+    unpack,
+)
+
+
+def softmax(rows: Rows, want: Names) -> Arrays:
+    """p = exp(z) / sum(exp(z)), where z = (x - max(x)) / temperature."""
+    backend, xp = rows.backend, rows.backend.xp
+    shifted, row_max = shift(rows)
+    exps = xp.exp(shifted)
+    total = backend.reduce.sum(exps, rows.axis)
+    p = exps / xp.where(total == 0, 1.0, total)  # A row with no live entry is all 0.
+    return _results(rows, want, constant_at(backend, 0.0, p), row_max, total - 1)
+
+
+def log_softmax(rows: Rows, want: Names) -> Arrays:
+    """log p = z - log1p(sum(exp(z)) - 1), which keeps the small part of a confident row."""
+    backend, xp = rows.backend, rows.backend.xp
+    shifted, row_max = shift(rows)
+    sum_exp_m1 = sum_exp_minus_1(rows, shifted, xp.exp(shifted))
+    log_p = shifted - xp.log1p(sum_exp_m1)
+    return _results(rows, want, constant_at(backend, -inf, log_p), row_max, sum_exp_m1)
+
+
+def logsumexp(rows: Rows, want: Names) -> Arrays:
+    """log(sum(exp(x))) = max(x) + log1p(sum(exp(z)) - 1)."""
+    backend, xp = rows.backend, rows.backend.xp
+    shifted, row_max = shift(rows, moving_max=True)
+    sum_exp_m1 = sum_exp_minus_1(rows, shifted, xp.exp(shifted))
+    results = {"logsumexp": constant_at(backend, -inf, row_max + xp.log1p(sum_exp_m1))}
+    if "stats" in want:
+        results["stats"] = pack_stats(rows, row_max, sum_exp_m1, xp.zeros_like(row_max))
+    return results
+
+
+def _results(rows: Rows, want: Names, output: Array, row_max: Array, sum_exp_m1: Array) -> Arrays:
+    results = {"output": output}
+    if "stats" in want:
+        results["stats"] = pack_stats(rows, row_max, sum_exp_m1)
+    return results
+
+
+def weighted_logsumexp(rows: Rows, weights: Array) -> tuple[Array, Array]:
+    """log|sum(w exp(x))| and the sign of that sum. A weight of 0 hides its entry."""
+    backend, xp = rows.backend, rows.backend.xp
+    x, shown = live_logits(rows), weights != 0
+    shifted, row_max = shift(rows._replace(x=x, where=shown), moving_max=True)
+    if rows.where is not None:
+        weights = xp.where(rows.where, weights, 0.0)
+    exps = xp.exp(shifted)
+    if backend.differentiating(weights):
+        # A weight of 0 still has the gradient exp(x) / sum, where that is a number.
+        hidden = xp.exp(backend.stop_gradient(x) - backend.stop_gradient(row_max))
+        exps = xp.where(shown | ~xp.isfinite(hidden), exps, hidden)
+    terms, top = weights * exps, shifted == 0
+    # sum = lead + rest, where the maxima lead. While they outweigh it, log1p keeps the rest.
+    lead = backend.reduce.sum(xp.where(top, terms, 0.0), rows.axis)
+    rest = backend.reduce.sum(xp.where(top, 0.0, terms), rows.axis)
+    total, leads = lead + rest, xp.abs(lead) > 2 * xp.abs(rest)
+    size = xp.where(leads, lead, xp.where(total == 0, 1.0, total))
+    log_total = xp.log(xp.abs(size)) + xp.log1p(xp.where(leads, rest, 0.0) / size)
+    vanishes = xp.where(row_max == inf, nan, xp.full_like(total, -inf))
+    sign = xp.where(xp.isnan(total), nan, xp.sign(backend.stop_gradient(total)))
+    return xp.where(total == 0, vanishes, row_max + log_total), sign
+
+
+# Gradients. g is the gradient of the result, and a saturated row passes none on.
+
+
+def softmax_output_grad(rows: Rows, want: Names, *, stats: Array, grad_output: Array) -> Arrays:
+    """From the probabilities alone, which stand in for `x`: grad_x = p (g - sum(p g)) / T."""
+    grad_shifted = _softmax_pullback(rows, rows.x, unpack(rows, stats)[0], grad_output)
+    return {"grad_x": over_temperature(rows, grad_shifted)}
+
+
+def _softmax_pullback(rows: Rows, p: Array, row_max: Array, g: Array) -> Array:
+    """A constant added to g changes nothing. With g = 0 at a confident maximum, none cancels."""
+    backend, xp = rows.backend, rows.backend.xp
+    still = is_saturated(rows, row_max)
+    dead = p == 0
+    g = xp.where(dead | still if may_hold(backend, still) else dead, 0.0, g)
+    g = g - xp.sum(xp.where(p > 0.5, g, 0.0), axis=rows.axis, keepdims=True)
+    return p * (g - backend.reduce.sum(p * g, rows.axis))
+
+
+def softmax_grad(rows: Rows, want: Names, *, stats: Array, grad_output: Array) -> Arrays:
+    """The same from the logits, whose probabilities are not rounded to half precision."""
+    row_max, sum_exp_m1, shifted, g = _restore(rows, stats, grad_output)
+    p = rows.backend.xp.exp(shifted) / rows.backend.xp.where(sum_exp_m1 < 0, 1.0, 1 + sum_exp_m1)
+    return logit_gradients(rows, want, row_max, shifted, _softmax_pullback(rows, p, row_max, g))
+
+
+def log_softmax_grad(rows: Rows, want: Names, *, stats: Array, grad_output: Array) -> Arrays:
+    """grad_z = g - p sum(g), where g counts as 0 at a log-probability of -inf."""
+    backend, xp = rows.backend, rows.backend.xp
+    row_max, sum_exp_m1, shifted, g = _restore(rows, stats, grad_output)
+    dead, still = shifted == -inf, is_saturated(rows, row_max)
+    g = xp.where(dead | still if may_hold(backend, still) else dead, 0.0, g)
+    if may_hold(backend, sum_exp_m1 < CONFIDENT - 1):
+        top = xp.sum(xp.where(shifted == 0, g, 0.0), axis=rows.axis, keepdims=True)
+        rest = backend.reduce.sum(xp.where(shifted == 0, 0.0, g), rows.axis)
+    else:
+        top, rest = xp.zeros_like(row_max), backend.reduce.sum(g, rows.axis)
+    grad_shifted = log_prob_pullback(rows, shifted, xp.exp(shifted), sum_exp_m1, g, rest, top)
+    return logit_gradients(rows, want, row_max, shifted, grad_shifted)
+
+
+def log_prob_pullback(
+    rows: Rows, shifted: Array, exps: Array, sum_exp_m1: Array, g: Array, rest: Array, top: Array
+) -> Array:
+    """g - p sum(g), given the sums of g off and on the maxima.
+
+    At a confident maximum that cancels, and (top E - rest) / (1 + E) does not; E is `sum_exp_m1`.
+    """
+    xp, share, confident = rows.backend.xp, 1 / (1 + sum_exp_m1), sum_exp_m1 < CONFIDENT - 1
+    gradient = g - exps * ((rest + top) * share)
+    if not may_hold(rows.backend, confident):
+        return gradient
+    return xp.where((shifted == 0) & confident, (top * sum_exp_m1 - rest) * share, gradient)
+
+
+def logsumexp_grad(rows: Rows, want: Names, *, stats: Array, grad_logsumexp: Array) -> Arrays:
+    """grad_x = g p, in a saturated row too."""
+    row_max, sum_exp_m1, _ = unpack(rows, stats)
+    shifted = shift_by(rows, live_logits(rows), row_max)
+    grad_shifted = rows.backend.xp.exp(shifted) * (grad_logsumexp / (1 + sum_exp_m1))
+    return logit_gradients(rows, want, row_max, shifted, grad_shifted)
+
+
+def _restore(rows: Rows, stats: Array, g: Array) -> tuple[Array, Array, Array, Array]:
+    row_max, sum_exp_m1 = unpack(rows, stats)
+    shifted = shift_by(rows, live_logits(rows), row_max)
+    return row_max, sum_exp_m1, shifted, cast(rows.backend, g, shifted.dtype)
+
+
+def _is_unrounded(operands: Operands, moving: Names) -> bool:
+    return bool(operands["x"].dtype.itemsize >= 4)
+
+
+GRADIENTS = {"grad_x": LIKE_X, "grad_temperature": PER_ROW}
+_FROM_OUTPUT = Operation(
+    "softmax_output_grad",
+    softmax_output_grad,
+    {"grad_x": LIKE_X},
+    rows_from="output",
+    suits=_is_unrounded,
+)
+_SOFTMAX_GRADS = [_FROM_OUTPUT, Operation("softmax_grad", softmax_grad, GRADIENTS)]
+_LOG_SOFTMAX_GRADS = [Operation("log_softmax_grad", log_softmax_grad, GRADIENTS)]
+_ROUNDED = {"output": LIKE_X, "stats": Result(2, saved_for="any")}
+_WIDE = _ROUNDED | {"output": Result("x")}  # Half precision gives float32.
+
+SOFTMAX = Operation("softmax", softmax, _ROUNDED, gradients=_SOFTMAX_GRADS)
+WIDE_SOFTMAX = Operation("wide_softmax", softmax, _WIDE, gradients=_SOFTMAX_GRADS, kernel="softmax")
+LOG_SOFTMAX = Operation("log_softmax", log_softmax, _ROUNDED, gradients=_LOG_SOFTMAX_GRADS)
+WIDE_LOG_SOFTMAX = Operation(
+    "wide_log_softmax", log_softmax, _WIDE, gradients=_LOG_SOFTMAX_GRADS, kernel="log_softmax"
+)
+LOGSUMEXP = Operation(
+    "logsumexp",
+    logsumexp,
+    {"logsumexp": PER_ROW, "stats": Result(3, saved_for="any")},
+    kernel="score",
+    gradients=[
+        Operation("logsumexp_grad", logsumexp_grad, {"grad_x": LIKE_X}, kernel="score_grad")
+    ],
+)
