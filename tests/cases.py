@@ -97,7 +97,21 @@ SMOOTH_CALLS = {
     "entropy": lambda x, a: lk.entropy(x, **_common(a)),
     "kl_divergence": lambda x, a: lk.kl_divergence(x, a["other"], **_common(a)),
     "filter_logits": lambda x, a: lk.softmax(lk.filter_logits(x, **_filters(a))),
+    "top_log_probs": lambda x, a: lk.top_log_probs(x, 2, **_common(a)).log_probs,
+    "penalties": lambda x, a: lk.apply_penalties(
+        x, a["labels"][None, :], repetition=a["fraction"], frequency=0.5
+    ),
+    "binary_loss": lambda x, a: lk.binary_cross_entropy(
+        x, a["probabilities"], pos_weight=a["class_weight"]
+    ),
+    "linear_entropy": lambda x, a: lk.linear_log_prob(
+        x, a["layer"], a["labels"], softcap=4.0, return_entropy=True, chunk_size=2
+    )[1],
+    "linear_kl": lambda x, a: lk.linear_kl_divergence(
+        x, a["layer"], a["other"], a["layer"], chunk_size=2
+    ),
 }
+LINEAR = [name for name in SMOOTH_CALLS if name.startswith("linear")]
 CALLS = SMOOTH_CALLS | {
     "sample": lambda x, a: lk.sample(x, seed=2**63 + 5, step=3, num_samples=2),
     "sample_numbers": lambda x, a: lk.sample(x, temperature=0.5, top_k=3, top_p=0.9, seed=1),

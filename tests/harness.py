@@ -17,7 +17,7 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 NO_DRAW = -(2**31)
 FEATURES = {
     *FLOATS,
-    *("numpy", "torch", "jax", "strict", "dask", "cupy"),
+    *("numpy", "torch", "jax", "strict", "ndonnx", "dask", "cupy"),
     *("cpu", "gpu"),
     *("default", "portable"),  # the code path
     "native",  # served by the C++ kernels
@@ -264,9 +264,26 @@ class Strict(Foreign):
         return np.asarray(array.to_device(self.xp.Device("CPU_DEVICE")))
 
 
+class Ndonnx(Foreign):
+    library = "ndonnx"
+    paths = ("default",)  # no kernel serves it, so this is the definitions
+
+    def load(self):
+        import ndonnx
+
+        self.xp = ndonnx
+        return BASIC - {"float16", "large"} | {"marks"}
+
+    def from_numpy(self, array):
+        return self.xp.asarray(array)
+
+    def to_numpy(self, array):
+        return array.unwrap_numpy()
+
+
 class Dask(Foreign):
     library = "dask"
-    paths = ("default",)  # no kernel serves it, so this is the definitions
+    paths = ("default",)  # no kernel serves rows that are split, as they are here
 
     def load(self):
         import dask.array
@@ -309,6 +326,7 @@ LOADERS = {
     "jax": Jax,
     "jax-x64": Jax,
     "strict": Strict,
+    "ndonnx": Ndonnx,
     "dask": Dask,
     "cupy": CuPy,
     "torch-cuda": Torch,

@@ -192,3 +192,41 @@ def hvp(function, *args, upstream=None, directions):
 
     pairs = zip(gradients(STEP), gradients(-STEP), strict=True)
     return [np.array((ahead - behind) / (2 * STEP), dtype=float) for ahead, behind in pairs]
+
+
+def binary_cross_entropy(x, targets, *, reduction="mean", sample_weight=1, pos_weight=1):
+    def entry(x, y, weight, positive):
+        if weight == 0:
+            return mp.zero
+        softplus = [mp.log1p(mp.exp(sign * mp.mpf(x))) for sign in (1, -1)]
+        return weight * _dot([1 - mp.mpf(y), positive * mp.mpf(y)], softplus)
+
+    arrays = np.broadcast_arrays(*map(exact, (x, targets, sample_weight, pos_weight)))
+    losses = np.asarray(np.frompyfunc(entry, 4, 1)(*arrays))
+    if reduction == "none":
+        return losses
+    return np.asarray(
+        mp.fsum(losses.flat) / (mp.fsum(arrays[2].flat) if reduction == "mean" else 1)
+    )
+
+
+def apply_penalties(x, tokens, *, repetition=1, presence=0, frequency=0):
+    result = exact(x) + mp.zero
+    settings = np.broadcast_arrays(*map(exact, (repetition, presence, frequency)), result[..., 0])
+    for row in np.ndindex(result.shape[:-1]):
+        scale, flat, each = (setting[row] for setting in settings[:3])
+        for token, n in Counter(t for t in np.asarray(tokens)[row].tolist() if t != -100).items():
+            value = result[(*row, token)]
+            result[(*row, token)] = (
+                (value / scale if value > 0 else value * scale) - flat - n * each
+            )
+    return result
+
+
+def head(hidden, weight, bias=0, logit_scale=1, softcap=None):
+    """A linear head's logits."""
+    hidden, weight, bias, scale = (exact(a) + mp.zero for a in (hidden, weight, bias, logit_scale))
+    z = (hidden @ weight.T + bias) * scale
+    if softcap is None:
+        return z
+    return np.frompyfunc(lambda v: v if v == -INF else softcap * mp.tanh(v / softcap), 1, 1)(z)

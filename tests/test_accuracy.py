@@ -140,12 +140,43 @@ def test_entropy(backend, dtype):
     assert_close(backend.run(lk.entropy, x), oracle.entropy(x), rtol=72 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("noise", [1, 1e-2, 1e-4])
-@pytest.mark.parametrize("offset", [0, 5])
+@pytest.mark.parametrize("noise", [1, 1e-2, 1e-4, 3e-5])
+@pytest.mark.parametrize("offset", [0, 5, -50, 1e6])
 def test_kl_divergence_of_nearly_equal_rows(backend, noise, offset):
     p = normal(4, 257)
     q = p + normal(4, 257, scale=noise, seed=1) + offset
-    assert_close(backend.run(lk.kl_divergence, p, q), oracle.kl_divergence(p, q), rtol=1e-3)
+    assert_close(backend.run(lk.kl_divergence, p, q), oracle.kl_divergence(p, q), rtol=1e-5)
+
+
+@pytest.mark.pinned
+@pytest.mark.parametrize(
+    ("p", "q", "temperature"),
+    [
+        ([1, 0, -1e9], [0, 2, np.finfo("float32").min], 0.7),  # q's shift overflows
+        ([0, -100, -np.inf], [0, -3e38, 0], 1.5),
+        ([0, -100, -100], [0, -3e38, -100], 1.001),  # p underflows, and its term does not
+        ([0, -35, -np.inf], [0, -34.86, -np.inf], 1.001),
+        ([3e38, 3e38, -3e38], [-3e38, -3e38, -3e38], 0.5),
+    ],
+    ids=str,
+)
+def test_kl_divergence_at_the_limits_of_float32(backend, p, q, temperature):
+    p, q, temperature = np.float32(p), np.float32(q), float(np.float32(temperature))
+    expected = oracle.kl_divergence(p, q, temperature=temperature)
+    assert_close(backend.run(lk.kl_divergence, p, q, temperature=temperature), expected, 1e-5)
+
+
+def test_entropy_of_confident_rows(backend):
+    x = normal(4, 257, scale=1) + np.float32([[1000], [0], [-50], [7]])
+    x[:, 5] += [8, 15, 22, 30]
+    assert_close(backend.run(lk.entropy, x), oracle.entropy(x), rtol=1e-5)
+
+
+@pytest.mark.large
+@pytest.mark.needs("native")
+def test_equal_terms_do_not_drift_in_a_huge_row(backend):
+    result = backend.run(lk.softmax, np.full(2**26, 0.3, np.float32))
+    assert_close([result.min(), result.max()], [2.0**-26] * 2, rtol=8 * np.finfo("float32").eps)
 
 
 def test_kl_divergence_of_distant_rows(backend):

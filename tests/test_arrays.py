@@ -1,5 +1,7 @@
 """What goes in and what comes out: dtypes, axes, shapes and kinds of array."""
 
+import json
+
 import numpy as np
 import oracle
 import pytest
@@ -59,7 +61,9 @@ def test_lists_follow_the_logits_without_widening_them(backend):
     assert_close(loss, oracle.cross_entropy(X, LABELS, **options))
 
 
-@pytest.mark.parametrize("temperature", [np.float64(0.5), np.array(0.5), np.full(4, 0.5)], ids=str)
+@pytest.mark.parametrize(
+    "temperature", [np.float64(0.5), np.float32(0.5), np.array(0.5), np.full(4, 0.5)], ids=str
+)
 def test_a_float64_temperature_does_not_widen_the_result(backend, temperature):
     result = backend.run(lambda x: lk.softmax(x, temperature=temperature), X)
     assert result.dtype == "float32"
@@ -110,6 +114,21 @@ def test_shapes_with_one_value_a_row(backend, shape):
     assert_close(result, oracle.softmax(x, temperature=temperature))
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+def test_one_element_of_any_rank_serves_all_rows(backend, shape):
+    x, temperature = normal(2, 2, 3, 3), np.full(shape, 2, np.float32)
+    result = backend.run(lk.softmax, x, temperature=temperature)
+    assert_close(result, oracle.softmax(x, temperature=2))
+
+
+@pytest.mark.parametrize("prior", ["p", "q"])
+def test_kl_divergence_broadcasts_over_the_batch(backend, prior):
+    pair = (X[0], X) if prior == "p" else (X, X[:1])
+    keep = np.arange(20).reshape(SHAPE) % 7 != 3
+    expected = oracle.kl_divergence(*np.broadcast_arrays(*pair), where=keep)
+    assert_close(backend.run(lk.kl_divergence, *pair, where=keep), expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("shape", [(), (5,), (4, 1), (3, 1, 5), (3, 4, 5)])
 def test_where_broadcasts(backend, shape):
     x, keep = normal(3, 4, 5), np.asarray(normal(*shape, seed=2) > -1)
@@ -154,6 +173,15 @@ class TestNumpy:
         result = FAMILY[name](kind(map(kind, X.tolist())))
         assert (type(result), result.dtype) == (np.ndarray, np.float64)
         assert_close(result, getattr(oracle, name)(X), rtol=1e-14)
+
+    @each(FUNCTIONS, without=["softmax", "log_softmax", "filter_logits"])
+    def test_a_result_with_no_axes_is_a_scalar(self, backend, name):
+        assert isinstance(FUNCTIONS[name](X[0]), np.int64 if name == "sample" else np.float32)
+
+    def test_scalars_serve_as_python_numbers(self, backend):
+        assert round(lk.logsumexp([1.0, 2.0]), 3) == 2.313
+        assert json.dumps(lk.cross_entropy([[0.0, -np.inf]], [0])) == "0.0"
+        assert {1: "drawn"}[lk.sample([0.0, 50.0], seed=0)] == "drawn"
 
     @each(FUNCTIONS)
     def test_odd_memory(self, backend, name, tmp_path):

@@ -141,6 +141,22 @@ def test_zero_times_an_infinite_loss_is_zero(backend):
     assert_close(backend.run(lk.cross_entropy, x, [0, 1], class_weight=[0, 1, 1]), np.log(3))
 
 
+@pytest.mark.parametrize("name", ["sample_weight", "class_weight"])
+@pytest.mark.parametrize("weight", [1e-46, 1e-25, 1e37, 3e38, 1e39])
+def test_a_mean_does_not_depend_on_the_scale_of_its_weights(backend, name, weight):
+    def loss(x):
+        return lk.cross_entropy(x, [0, 1], **{name: np.full(2, weight)})
+
+    x = f32([[0, 1], [0, 1]])
+    if 1e-30 < weight < 4e37:
+        assert_close(backend.run(loss, x), 0.8132617)
+    elif backend.has("raises"):
+        with pytest.raises(ValueError, match=name):
+            backend.run(loss, x)
+    else:
+        assert np.isnan(backend.run(loss, x))
+
+
 def test_probabilities_may_be_off_by_a_hundredth(backend):
     targets = ONE_HOT * f32([[0.992], [1.008], [1], [1]])
     assert_close(backend.run(lk.cross_entropy, X, targets), oracle.cross_entropy(X, targets))

@@ -20,9 +20,9 @@ def test_import_and_numpy_calls_load_no_framework():
 
 def test_code_path(backend):
     """A build that lost its kernels fails here, where it would pass every other test."""
-    if backend.has("native"):
+    if backend.has("native") or (backend.has("jax") and {"cpu", "default"} <= backend.features):
         expected = {"cpu-avx512", "cpu-avx2", "cpu-baseline"}
-    elif backend.has("portable") or backend.library in ("strict", "dask"):
+    elif backend.has("portable") or backend.library in ("strict", "ndonnx", "dask"):
         expected = {"definitions"}
     elif backend.has("jax"):
         expected = {"xla"}

@@ -130,8 +130,9 @@ def test_kl_divergence_reaches_both_arguments(backend, q):
         lambda m, x: m.log_softmax(x)[np.arange(4), np.array(LABELS)],
         lambda m, x: m.softmax(x)[np.arange(4), np.array(LABELS)],
         lambda m, x: m.entropy(x),
+        lambda m, x: m.kl_divergence(x, OTHER),
     ],
-    ids=["label_loss", "soft_loss", "log_prob", "log_softmax", "softmax", "entropy"],
+    ids=["label_loss", "soft_loss", "log_prob", "log_softmax", "softmax", "entropy", "kl"],
 )
 def test_confident_rows_keep_their_small_derivatives(backend, function):
     check_derivatives(backend, function, X + 30 * np.eye(5, dtype="float32")[LABELS])

@@ -167,7 +167,8 @@ def test_portable_has_its_own_jit_cache(backend):
     function(x)
     with lk.portable():
         function(x)
-    assert seen == ["xla", "definitions"]
+    assert seen == [lk.code_path(x), "definitions"]
+    assert seen[0] != "definitions"
 
 
 def test_a_jax_array_does_not_follow_numpy_logits(backend):
@@ -186,3 +187,38 @@ def test_shard_map_with_only_a_filter_split(backend, option):
         out_specs=split,
     )
     same(np.asarray(filtered(LONG, limit)), oracle.filter_logits(LONG, **{option: limit}))
+
+
+@pytest.mark.parametrize("seed", [None, np.random.default_rng(0)], ids=["none", "generator"])
+@pytest.mark.parametrize("transform", ["vmap", "jit", "scan"])
+@pytest.mark.parametrize("library", ["jax", "numpy"])
+def test_a_fresh_draw_from_untraced_logits_is_not_repeated(backend, seed, transform, library):
+    x = backend.asarray(X) if library == "jax" else X
+    repeat = {"vmap": jax.vmap, "jit": jax.jit, "scan": lambda f: functools.partial(jax.lax.map, f)}
+    with pytest.raises(ValueError, match=r"seed is .* repeated"):
+        repeat[transform](lambda _: lk.sample(x, seed=seed))(jnp.ones(8))
+
+
+def test_a_fresh_draw_under_an_eager_gradient_is_allowed(backend):
+    def reinforce(x):
+        return lk.log_prob(x, lk.sample(x)).sum()
+
+    assert np.isfinite(jax.grad(reinforce)(backend.asarray(X))).all()
+
+
+def test_a_loop_over_top_k_compiles_once_for_each_power_of_two(backend, caplog):
+    x = backend.asarray(normal(2, 131))  # a shape that no other test has compiled
+    with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
+        for top_k in range(33, 65):
+            assert np.isfinite(np.asarray(lk.filter_logits(x, top_k=top_k))).sum() == 2 * top_k
+    assert len([text for text in caplog.messages if text.startswith("Compiling")]) == 1
+
+
+@pytest.mark.needs("cpu")
+def test_numpy_calls_in_a_callback_ignore_xlas_floating_point_mode(backend):
+    def draw(x):
+        return np.int32(lk.sample(np.asarray(x), top_k=3, seed=0, num_samples=50))
+
+    x = np.tile(np.arange(2000) == 5, (64, 1)).astype(np.float32)
+    drawn = jax.jit(lambda x: jax.pure_callback(draw, jnp.zeros((64, 50), jnp.int32), x))(x)
+    assert set(np.asarray(drawn).flat) == set(draw(x).flat) == {0, 1, 5}

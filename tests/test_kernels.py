@@ -157,7 +157,7 @@ def test_threads_follow_affinity_and_omp_num_threads(cpus, limit, monkeypatch):
 @pytest.mark.needs("numpy")
 @pytest.mark.parametrize("axis", [-1, 0])
 @pytest.mark.parametrize("options", [False, True])
-@each(FUNCTIONS, without=["entropy", "kl_divergence"])
+@each(FUNCTIONS, without=["kl_divergence"])
 def test_extra_memory_is_the_output_and_a_twentieth_of_the_input(backend, name, options, axis):
     x = normal(1000, 1000)
     extra = {"where": x > -5} | ({} if name == "logsumexp" else {"temperature": 0.7})

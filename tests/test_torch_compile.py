@@ -108,3 +108,12 @@ def test_export(backend, strict):
     program = torch.export.export(Module(), (backend.asarray(X), options), strict=strict)
     x, options["labels"] = backend.asarray(X[::-1] * 2), backend.asarray(LABELS[::-1], "int32")
     same(program.module()(x, options), Module()(x, options))
+
+
+@each(SMOOTH_CALLS)
+def test_every_call_is_one_graph_with_dynamic_shapes(backend, name):
+    def function(x, options):
+        return [CALLS[name](x, options), x]
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
+    check_against_eager(compiled, function, backend.asarray(X), options_on(backend.asarray))

@@ -6,13 +6,15 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from cases import CALLS, DIFFERENTIABLE, LABELS, SHAPE, SMOOTH_CALLS, each, options_on
+from cases import CALLS, DIFFERENTIABLE, LABELS, LINEAR, SHAPE, SMOOTH_CALLS, each, options_on
 from harness import assert_close, dtypes, f32, normal
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import logitkit as lk
+from logitkit._kernels import cpu
 
 pytestmark = [
     pytest.mark.needs("torch"),
@@ -113,7 +115,7 @@ def test_inference_mode_and_no_grad(backend, name):
         same(result, expected)
 
 
-@each(CALLS, without=["linear_loss"])
+@each(CALLS, without=LINEAR)
 @dtypes("float32", "bfloat16")
 def test_autocast_changes_nothing(backend, name, dtype):
     function, x = bind(backend, name), backend.asarray(X, dtype)
@@ -204,3 +206,72 @@ def test_integers_become_torchs_default_float(backend):
 def test_a_tensor_does_not_follow_numpy_logits(backend):
     with pytest.raises(TypeError, match=r"(?is)(?=.*torch)(?=.*numpy)"):
         lk.cross_entropy(X, backend.asarray(LABELS))
+
+
+@pytest.mark.parametrize("logits", ["tensor", "numpy"])
+@pytest.mark.parametrize("transform", [torch.vmap, make_fx], ids=["vmap", "make_fx"])
+def test_a_numpy_generator_is_not_repeated(backend, transform, logits):
+    generator = np.random.default_rng(0)
+    with pytest.raises(ValueError, match=r"seed is a Generator.* repeated"):
+        transform(lambda x: lk.sample(x if logits == "tensor" else X, seed=generator))(
+            backend.asarray(X)
+        )
+    assert generator.random() == np.random.default_rng(0).random()
+
+
+@pytest.mark.needs("cpu", "large")
+def test_flushing_subnormals_changes_no_draw(backend):
+    x = np.tile(np.arange(2000) == 5, (64, 1)).astype(np.float32)
+    torch.set_flush_denormal(True)
+    try:
+        with backend.threads(2):
+            for logits in (x, backend.asarray(x)):
+                assert set(lk.sample(logits, top_k=3, seed=0).tolist()) == {0, 1, 5}
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_jagged_tensors(backend, name, axis):
+    values, offsets = backend.asarray(normal(7, 5)).requires_grad_(), backend.asarray([0, 3, 7])
+    upstream = backend.asarray(normal(7, 5, seed=1))
+    ours = getattr(lk, name)(torch.nested.nested_tensor_from_jagged(values, offsets), axis).values()
+    theirs = torch.cat([getattr(torch, name)(part, axis - 1) for part in values.split([3, 4])])
+    same(*[(result, torch.autograd.grad(result, values, upstream)) for result in (ours, theirs)])
+
+
+def test_float32_softmax_saves_nothing_large_but_its_output(backend):
+    x, saved = backend.asarray(normal(4, 1000)).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        output = lk.softmax(x, temperature=0.5)
+    assert {tensor.data_ptr() for tensor in saved if tensor.numel() >= 1000} == {output.data_ptr()}
+
+
+@each(DIFFERENTIABLE, without=["filter_logits"])
+def test_a_gradient_of_a_gradient_under_torch_func(backend, name):
+    function, direction = DIFFERENTIABLE[name], backend.asarray(DIRECTION)
+    inner = torch.func.grad(lambda x: function(lk, x).square().sum())
+    found = torch.func.grad(lambda x: (inner(x) * direction).sum())(backend.asarray(X))
+    (expected,) = oracle.hvp(lambda x: function(oracle, x) ** 2, X, directions=[DIRECTION])
+    assert_close(backend.to_numpy(found), expected, 1e-4, atol=1e-5)
+
+
+@each(["softmax", "label_loss", "kl_from"])
+def test_an_outer_gradient_of_what_the_inner_one_holds_fixed(backend, name):
+    def function(x, temperature):
+        return DIFFERENTIABLE[name](lk, x, temperature=temperature).square().sum()
+
+    x, temperature = backend.asarray(X), backend.asarray(2.0)
+    mixed = torch.func.grad(lambda t: (torch.func.grad(function)(x, t) * x).sum())(temperature)
+    same(mixed, (torch.func.jacfwd(torch.func.grad(function), 1)(x, temperature) * x).sum())
+
+
+@pytest.mark.needs("native")
+def test_torch_func_runs_the_kernels(backend, monkeypatch):
+    launched, launch = [], cpu.CPU.launch
+    monkeypatch.setattr(cpu.CPU, "launch", lambda *a: launched.append(a[0]) or launch(*a))
+    x, labels = backend.asarray(X), backend.asarray(LABELS)
+    torch.vmap(torch.func.grad(lk.cross_entropy))(x, labels)
+    torch.func.grad(lambda x: torch.vmap(lk.softmax)(x)[0, 0])(x)
+    assert launched == ["score", "score_grad", "softmax", "softmax_output_grad"]

@@ -1,0 +1,143 @@
+"""apply_penalties, top_log_probs, and log_prob of several entries a row."""
+
+import numpy as np
+import oracle
+import pytest
+from cases import SHAPE
+from harness import assert_close, dtypes, f32, normal
+from numpy import inf, nan
+from test_gradients import check_derivatives
+
+import logitkit as lk
+
+X = normal(*SHAPE)
+TOKENS = np.int32([[1, 1, 4, 1], [0, 2, -100, -100], [-100] * 4, [3, 4, 4, 0]])
+SETTINGS = {
+    "numbers": {"repetition": 1.3, "presence": 0.5, "frequency": -0.25},
+    "by_row": {"repetition": f32([2, 0.5, 3, 1]), "presence": f32([0, -1, 2, 3]), "frequency": 1.0},
+}
+
+
+@dtypes()
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_penalties(backend, settings, dtype, axis):
+    x = X.astype(dtype)
+    x[0, 4], x[3, 0], x[3, 1] = -inf, inf, nan
+    arrays = [np.moveaxis(array, -1, axis).copy() for array in (x, TOKENS)]
+    result = backend.run(lk.apply_penalties, *arrays, axis, **settings)
+    assert result.dtype == ("float64" if dtype == "float64" else "float32")
+    expected = oracle.apply_penalties(x, TOKENS, **settings)
+    assert_close(np.moveaxis(result, axis, -1), expected, atol=1e-6)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("history", [0, 2048])
+def test_penalties_at_a_real_size(backend, history):
+    x, tokens = normal(2, 32_000), np.random.default_rng(0).zipf(1.2, (2, history)) % 32_000
+    counts = np.stack([np.bincount(row, minlength=32_000) for row in tokens])
+    expected = np.where(counts, np.where(x > 0, x / 2, x * 2) - 0.5 - counts / 4, x)
+    settings = {"repetition": 2, "presence": 0.5, "frequency": 0.25}
+    assert_close(
+        backend.run(lk.apply_penalties, x, np.int32(tokens), **settings), expected, atol=1e-6
+    )
+
+
+@pytest.mark.needs("grad")
+def test_penalties_have_gradients(backend):
+    def function(m, x, repetition, frequency):
+        return m.apply_penalties(x, TOKENS, repetition=repetition, frequency=frequency)
+
+    check_derivatives(backend, function, X, f32([2, 0.5, 3, 1]), f32(0.25))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("tokens", 5), ("tokens", -1), ("repetition", 0), ("presence", inf)]
+)
+def test_a_bad_token_or_penalty_raises_or_marks_its_row(backend, name, value):
+    arguments = {"tokens": TOKENS.copy(), "repetition": f32([2] * 4), "presence": f32([1] * 4)}
+    arguments[name][1] = value
+    if backend.has("raises"):
+        with pytest.raises(ValueError, match=f"{name} is .* in row 1"):
+            backend.run(lk.apply_penalties, X, **arguments)
+    if backend.has("marks"):
+        result = backend.run(backend.traced(lk.apply_penalties), X, **arguments)
+        assert np.isnan(result).tolist() == [[row == 1] * 5 for row in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: lk.apply_penalties(x, [0, 1]), r"tokens has shape \(2,\).*\(4, 5\)"),
+        (lambda x: lk.apply_penalties(x, TOKENS, repetition=0), "repetition is 0.*above 0"),
+        (lambda x: lk.top_log_probs(x, 6), "k is 6.*5"),
+        (lambda x: lk.top_log_probs(x, -1), "k is -1"),
+        (lambda x: lk.log_prob(x, TOKENS[:3]), r"indices has shape \(3, 4\)"),
+    ],
+    ids=["tokens", "repetition", "large k", "negative k", "indices"],
+)
+def test_wrong_arguments(backend, call, message):
+    with pytest.raises(ValueError, match=message):
+        backend.run(call, X)
+
+
+def top(backend, x, *args, **options):
+    parts = lk.top_log_probs(backend.asarray(x), *args, **options)
+    return backend.to_numpy(parts.log_probs), backend.to_numpy(parts.indices)
+
+
+@dtypes()
+@pytest.mark.parametrize("k", [0, 3, 5])
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_top_log_probs_rank_as_the_filters_do(backend, k, axis, dtype):
+    x = np.array([[1, 3, 3, 0, 3], [-inf, 2, -inf, 9, -inf], [-inf] * 5, [0, inf, -0.0, inf, 0]])
+    x, keep, temperature = x.astype(dtype), np.arange(20).reshape(SHAPE) != 8, [0.5, 1, 2, 3]
+    options = {"temperature": temperature, "where": np.moveaxis(keep, -1, axis)}
+    found = top(backend, np.moveaxis(x, -1, axis), k, axis, **options)
+    log_probs, indices = (np.moveaxis(array, axis, -1) for array in found)
+    order = np.array([[1, 2, 4, 0, 3], [1, 0, 2, 3, 4], [0, 1, 2, 3, 4], [1, 3, 0, 2, 4]])[:, :k]
+    assert indices.tolist() == order.tolist()
+    expected = oracle.log_softmax(x, temperature=temperature, where=keep)
+    assert_close(log_probs, np.take_along_axis(expected, order, -1))
+
+
+@pytest.mark.large
+def test_top_log_probs_at_a_real_size(backend):
+    x = np.round(normal(2, 32_000), 1)
+    order = np.argsort(-x, stable=True)[:, :20]
+    log_probs, indices = top(backend, x, 20)
+    assert indices.tolist() == order.tolist()
+    assert_close(log_probs, np.take_along_axis(oracle.log_softmax(x), order, -1))
+
+
+def picked(x, **options):
+    log_p = np.take_along_axis(oracle.log_softmax(x, **options), np.maximum(TOKENS, 0), -1)
+    return np.where(TOKENS == -100, 0, log_p)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_log_prob_of_several_entries(backend, count):
+    x, options = X.copy(), {"temperature": f32([0.5, 1, 2, 3]), "where": np.arange(5) != 3}
+    x[2] = nan
+    result = backend.run(lk.log_prob, x, TOKENS[:, :count], **options)
+    assert_close(result, picked(X, **options)[:, :count])
+
+
+@pytest.mark.needs("grad")
+@pytest.mark.parametrize("count", [1, 4])
+def test_an_ignored_index_passes_no_gradient(backend, count):
+    x = X.copy()
+    x[2] = nan
+    (gradient,) = backend.grad(backend.traced(lambda x: lk.log_prob(x, TOKENS[:, :count])), x)
+    assert_close(gradient, oracle.grad(lambda x: picked(x)[:, :count], X)[0], atol=1e-6)
+
+
+@pytest.mark.needs("grad")
+def test_top_log_probs_have_gradients(backend):
+    def function(m, x, temperature):
+        if m is lk:
+            return lk.top_log_probs(x, 2, temperature=temperature).log_probs
+        log_p = oracle.log_softmax(x, temperature=temperature)
+        return np.take_along_axis(log_p, np.argsort(-X)[:, :2], -1)
+
+    check_derivatives(backend, function, X, f32([0.5, 1, 2, 3]))

@@ -1,0 +1,121 @@
+"""Every kernel against its definition, on thousands of distinct rows; and the table itself.
+
+A kernel's rarer turns depend on the data, and the oracle is too slow for so many rows.
+"""
+
+import numpy as np
+import pytest
+from cases import each
+from harness import assert_close, f32, normal
+
+import logitkit as lk
+from logitkit._core.operation import TABLE
+from logitkit._kernels import cpu, triton
+
+ROWS = 2048
+lengths = pytest.mark.parametrize("length", [7, pytest.param(300, marks=pytest.mark.large)])
+
+
+def arrays(length):
+    """Flat to confident rows, a quarter of them with ties, and a setting of each kind a row."""
+    rng = np.random.default_rng(length)
+    x = normal(ROWS, length, scale=1) * f32(np.geomspace(0.05, 12, ROWS)[:, None])
+    x[::4] = np.round(x[::4] * 4) / 4
+    where = rng.random(x.shape) < 0.9
+    where[:, :3] = True
+    soft = rng.random(x.shape) ** 4 * where
+    return {
+        "x": x,
+        "q": x + normal(ROWS, length, scale=1, seed=1) * f32(10 ** rng.uniform(-3, 1, (ROWS, 1))),
+        "where": where,
+        "soft": f32(soft / soft.sum(-1, keepdims=True)),
+        "labels": np.int32(np.where(rng.random(ROWS) < 0.1, -100, rng.integers(3, size=ROWS))),
+        "tokens": np.int32(rng.integers(length, size=(ROWS, 9))),
+        "weights": f32(rng.uniform(0.5, 2, length)),
+        "t": f32(rng.uniform(0.5, 2, ROWS)),
+        "share": f32(rng.uniform(0.05, 0.99, ROWS)),
+        "k": np.int32(rng.integers(length, size=ROWS)),
+    }
+
+
+def loss(x, t, targets, a):
+    options = {"label_smoothing": 0.1, "class_weight": a["weights"], "where": a["where"]}
+    return lk.cross_entropy(x, targets, reduction="none", temperature=t, **options)
+
+
+# function(x, temperature, the other arrays), by the kernels that it reaches.
+SMOOTH = {
+    "softmax softmax_output_grad": lambda x, t, a: lk.softmax(x, where=a["where"]),
+    "softmax_grad": lambda x, t, a: lk.softmax(x, temperature=t),
+    "log_softmax log_softmax_grad": lambda x, t, a: lk.log_softmax(x, temperature=t),
+    "score score_grad": lambda x, t, a: loss(x, t, a["labels"], a),
+    "targets": lambda x, t, a: loss(x, t, a["soft"], a),
+    "logsumexp": lambda x, t, a: lk.logsumexp(x),
+    "entropy": lambda x, t, a: lk.entropy(x, temperature=t, where=a["where"]),
+    "label_loss label_loss_grad": lambda x, t, a: lk.cross_entropy(x, a["labels"], temperature=t),
+    "kl kl_grad": lambda x, t, a: lk.kl_divergence(x, a["q"], temperature=t, where=a["where"]),
+    "kl_to": lambda x, t, a: lk.kl_divergence(x * 0 + a["q"], x),
+}
+SELECTING = {
+    "filter keep_mask": lambda x, t, a: lk.filter_logits(
+        x, temperature=t, top_k=a["k"], top_p=a["share"], min_p=0.01
+    ),
+    "draw": lambda x, t, a: lk.sample(x, temperature=t, seed=1),
+    "filtered_draw": lambda x, t, a: lk.sample(x, top_k=5, top_p=a["share"], min_p=0.05, seed=1),
+    "top_k": lambda x, t, a: lk.top_log_probs(x, 5, where=a["where"]).indices,
+    "penalise": lambda x, t, a: lk.apply_penalties(x, a["tokens"], repetition=t, frequency=0.5),
+}
+
+
+def on_both_paths(compute):
+    with lk.portable():
+        expected = compute()
+    return compute(), expected
+
+
+@pytest.mark.needs("default")
+@lengths
+@each(SMOOTH)
+def test_values_and_gradients(backend, name, length):
+    a = arrays(length)
+
+    def function(x, t):
+        return SMOOTH[name](x, t, a)
+
+    found, expected = on_both_paths(lambda: backend.run(function, a["x"], a["t"]))
+    assert_close(found, expected, rtol=3e-5, atol=1e-12)
+    if backend.has("grad"):
+        upstream = np.asarray(normal(*found.shape, scale=1, seed=2))
+        pairs = on_both_paths(lambda: backend.grad(function, a["x"], a["t"], upstream=upstream))
+        for ours, theirs in zip(*pairs, strict=True):
+            # Terms cancel in a derivative, so its error scales with the largest in its row.
+            scale = np.abs(theirs).max(-1, keepdims=True) + 1e-30
+            assert np.max(np.abs(ours - theirs) / scale) < 1e-4
+
+
+@pytest.mark.needs("default")
+@lengths
+@each(SELECTING)
+def test_selections(backend, name, length):
+    a = arrays(length)
+    found, expected = on_both_paths(
+        lambda: backend.run(lambda x, t: SELECTING[name](x, t, a), a["x"], a["t"])
+    )
+    alike = np.isclose(found, expected, rtol=2e-6, atol=1e-6).reshape(ROWS, -1).all(-1)
+    assert np.count_nonzero(~alike) <= ("draw" in name or "filter" in name)  # Rounding may decide.
+
+
+def test_every_kernel_is_in_the_table_and_compared_here():
+    kernels = cpu.CpuLauncher.kernels | triton.KERNELS
+    assert kernels <= {op.kernel for op in TABLE.values()}
+    assert kernels <= {word for name in SMOOTH | SELECTING for word in name.split()}
+
+
+@each(TABLE)
+def test_a_gradient_reads_only_what_its_operation_has(name):
+    op = TABLE[name]
+    for gradient in op.gradients:
+        known = {*op.operands, *op.results, *(f"grad_{result}" for result in op.results)}
+        optional = set(gradient.definition.__kwdefaults__ or ())
+        assert set(gradient.operands) <= known | optional
+        assert {n.removeprefix("grad_") for n in gradient.results} <= {"x", "temperature", *known}
