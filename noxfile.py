@@ -86,8 +86,7 @@ PARALLEL = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
 
 
 def share(one_in):
-    head = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
-    return f"--share={one_in}:{int(head.stdout or '0', 16)}"
+    return "--cover=values" if one_in > 3 else "--cover=pairs"
 
 
 def has_gpu():

@@ -1,8 +1,6 @@
 """Runs each test that takes `backend` on every `--backend`, on both code paths."""
 
-import itertools
 import os
-import random
 
 import hypothesis
 import pytest
@@ -10,6 +8,9 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 import harness  # noqa: E402
+import selection  # noqa: E402
+
+pytest_plugins = ["pytester"]
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -23,6 +24,7 @@ hypothesis.settings.load_profile("seeded")
 
 # These need more than one backend's packages, so they run only when named on the command line.
 collect_ignore = ["gpu", "sharded", "together", "validate", "test_docs.py"]
+collect_ignore += ["typing"]  # for the type checkers
 BACKENDS = pytest.StashKey[list[harness.Backend]]()
 
 
@@ -34,10 +36,10 @@ def pytest_addoption(parser):
         help="array library to test; repeat it for several (default: numpy)",
     )
     parser.addoption(
-        "--share",
-        metavar="N[:TURN]",
-        default="1",
-        help="run every Nth case; N successive turns run them all",
+        "--cover",
+        choices=[*selection.STRENGTHS, "all"],
+        default="pairs",
+        help="of each test's parameters, run every value, every pair (default) or every case",
     )
     parser.addoption("--full", action="store_true", help="every case, and draws at full size")
 
@@ -45,6 +47,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*features): only on backends with these features")
     config.addinivalue_line("markers", "large: big input, too slow for Triton's interpreter")
+    config.addinivalue_line("markers", "pinned: every case runs, whatever --cover says")
     names = list(dict.fromkeys(config.getoption("--backend") or ["numpy"]))
     if "triton" in names:
         if "torch" in names:
@@ -74,8 +77,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", metafunc.config.stash[BACKENDS], ids=str, indirect=True)
 
 
+@pytest.hookimpl(trylast=True)  # after -k, so that what it leaves is covered too
 def pytest_collection_modifyitems(config, items):
-    """Deselect what does not exist on a backend, such as gradients on NumPy."""
+    """Deselect what does not exist on a backend, such as gradients on NumPy, then thin the rest."""
 
     def applies(item):
         needs = {feature for mark in item.iter_markers("needs") for feature in mark.args}
@@ -85,19 +89,13 @@ def pytest_collection_modifyitems(config, items):
         own = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         return any(needs <= b.features for b in ([own] if own else config.stash[BACKENDS]))
 
-    kept = share_of(filter(applies, items), config)
+    possible, cover = list(filter(applies, items)), config.getoption("--cover")
+    if cover == "all" or config.getoption("--full"):
+        kept = set(possible)
+    else:
+        kept = selection.select(possible, selection.STRENGTHS[cover])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
-
-
-def share_of(items, config):
-    """Every Nth case. Shuffling each test's cases first spreads that over their parameters."""
-    share, _, turn = config.getoption("--share").partition(":")
-    step, mixed = 1 if config.getoption("--full") else int(share), []
-    for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
-        cases = list(cases)
-        mixed += random.Random(0).sample(cases, len(cases))
-    return set(mixed[int(turn or 0) % step :: step])
 
 
 @pytest.fixture

@@ -27,6 +27,7 @@ def test_the_reference_generator_gives_random123s_answers(counter, key, output):
     assert stream.threefry(key, counter) == output
 
 
+@pytest.mark.pinned
 @dtypes()
 @pytest.mark.parametrize(
     ("seed", "step", "expected"),
