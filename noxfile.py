@@ -1,165 +1,230 @@
-"""The test matrix. `nox` runs all of it but the benchmark; `nox -s torch -- -k sample` a part.
-
-Where a case costs a compilation, a run takes a share of the cases, and the commit picks
-which. `nox -- --full` runs them all.
-
-The wheel is built once a run, and sessions with equal dependencies share an environment in .nox/.
+"""The test matrix. `nox` runs what CI runs, `nox -s torch -- -k sample` a part, and `nox -l` lists
+the rest. CONTRIBUTING.md says what each session covers.
 """
 
+import concurrent.futures
 import os
+import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
-import tomllib
 from pathlib import Path
 
 import nox
 
-nox.options.default_venv_backend = "none"
+nox.needs_version = ">=2025.2.9"
+nox.options.reuse_venv = "yes"
+# Without bytecode every process would compile PyTorch and JAX again. With a PYTHONPATH the tests
+# might not see the wheel.
+for variable in ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH"):
+    os.environ.pop(variable, None)
 
 ROOT = Path(__file__).parent.resolve()
-WORK = ROOT / ".nox"
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+VERSIONS = nox.project.load_toml(ROOT / "tests/versions.toml")
+TESTING = nox.project.dependency_groups(PYPROJECT, "test")
+BUILDING = [*PYPROJECT["build-system"]["requires"], "build", "cmake", "ninja"]
+NEEDS_KERNELS = {"LOGITKIT_REQUIRE_KERNELS": "1"}
+SMOKE = ROOT / "scripts/smoke.py"
 
-TORCH = "torch==2.13.0"
-TESTING = ["pytest", "pytest-xdist", "hypothesis", "mpmath", "ml_dtypes", *PROJECT["dependencies"]]
-PEERS = [TORCH, "jax", "optax", "scipy", "transformers", "dask[array,distributed]"]
+
+def pins(row, *libraries):
+    """Requirements for logitkit's own dependencies and these libraries, at one row's versions."""
+    names = ["numpy", "array-api-compat", *libraries]
+    return [f"{name}=={row[name.partition('[')[0]]}.*" for name in names]
+
+
+def base(*libraries):
+    return [*TESTING, *pins(VERSIONS["default"], *libraries)]
+
+
+PEERS = [*base("torch", "jax", "dask[array,distributed]"), "optax", "scipy", "transformers"]
+# Several sessions use each of these, as PyTorch takes long to install.
 ENVIRONMENTS = {
-    "numpy": TESTING,
-    "oldest": [requirement.replace(">=", "==") for requirement in TESTING],
-    "torch": [*TESTING, TORCH, "triton; sys_platform == 'linux'"],
-    "jax": [*TESTING, "jax"],
-    "strict": [*TESTING, "array-api-strict"],
-    "dask": [*TESTING, "dask[array]"],
-    "cupy": [*TESTING, "cupy-cuda13x"],
-    "torch-cuda": [*TESTING, TORCH],
-    "jax-cuda": [*TESTING, "jax[cuda13]"],
-    "together": [*TESTING, *PEERS, "array-api-strict", "scikit-learn", "matplotlib", "mypy"],
-    "bench": [*PROJECT["dependencies"], *PEERS, "onnx", "onnxruntime"],
-    "tools": ["build", "ruff", "mkdocs-material", "mkdocstrings[python]"],
+    "numpy": base(),
+    "oldest": [*TESTING, *pins(VERSIONS["versions"]["oldest"])],
+    "torch": [*base("torch"), "triton; sys_platform == 'linux'"],
+    "jax": base("jax"),
+    "strict": [*base(), "array-api-strict"],
+    "dask": base("dask[array]"),
+    "ndonnx": [*base(), "ndonnx", "onnxruntime"],
+    "together": [
+        *PEERS,
+        *("array-api-strict", "matplotlib", "pandas", "safetensors", "scikit-learn", "xarray"),
+        *("mypy", "pyright[nodejs]"),
+    ],
 }
-_installed = set()
 
 
-def run(session, *command, **options):
-    return session.run(*map(str, command), external=True, **options)
+def install(session, *arguments, **options):
+    session.install("--no-compile", *arguments, **options)  # most modules are never imported
 
 
-def pip(session, python, *arguments, **options):
-    run(session, python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments, **options)
+def install_wheel(session, folder):
+    (wheel,) = folder.glob("*.whl")
+    install(session, "--force-reinstall", "--no-deps", wheel)
 
 
-def create(session, folder):
-    run(session, sys.executable, "-m", "virtualenv", "--quiet", folder)
-    return folder / "bin" / "python"
+def conda_install(session, *specs):
+    session.conda_install(*specs, channel="conda-forge", auto_offline=False)
 
 
-def environment(session, name):
-    """The Python of a shared environment. All but "tools" hold a wheel of the working tree."""
-    if name not in _installed:
-        python = create(session, WORK / name)
-        pip(session, python, *ENVIRONMENTS[name])
-        if name != "tools":
-            pip(session, python, "--force-reinstall", "--no-deps", built(session, "*.whl"))
-        _installed.add(name)
-    return WORK / name / "bin" / "python"
+def emptied(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    return folder
 
 
-def built(session, pattern):
-    """The sdist, or the wheel, which is built from it."""
-    if "dist" not in _installed:
-        shutil.rmtree(WORK / "dist", ignore_errors=True)
-        python = environment(session, "tools")
-        run(session, python, "-m", "build", "--outdir", WORK / "dist", silent=True)
-        _installed.add("dist")
-    (path,) = (WORK / "dist").glob(pattern)
-    return path
+def build_wheel(session, *settings, python="python", env=None):
+    """Build the working tree, compiling only what has changed, and return the wheel's folder."""
+    home = Path(session.virtualenv.location)
+    folder = emptied(home / "wheel")
+    flags = [f"-C{setting}" for setting in (f"build-dir={home / 'build'}", *settings)]
+    command = [python, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, *flags]
+    session.run(*command, env=NEEDS_KERNELS | (env or {}), silent=True, external=True)
+    return folder
 
 
-def pytest(session, name, *arguments, **options):
-    python = environment(session, name)
-    run(session, python, "-m", "pytest", "-q", *arguments, *session.posargs, **options)
+def shared(session, name):
+    """The Python of `env(name)`."""
+    return session.cache_dir.parent / f"env-{name}" / "bin" / "python"
 
 
-PARALLEL = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
+def using(environment, **options):
+    """Declare a session that runs in one of ENVIRONMENTS."""
+    return nox.session(python=False, requires=[f"env({environment})"], **options)
 
 
-def share(one_in):
-    return "--cover=values" if one_in > 3 else "--cover=pairs"
+def pytest(session, python, *arguments, backends=(), cover="pairs", **options):
+    workers = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
+    flags = [*workers, f"--cover={cover}", *(f"--backend={name}" for name in backends)]
+    # A keyword may match nothing in one of a session's several runs.
+    codes = [0, 5] if "-k" in session.posargs else [0]
+    command = [python, "-m", "pytest", "-q", *flags, *arguments, *session.posargs]
+    session.run(*command, success_codes=codes, external=True, **options)
 
 
-def has_gpu():
-    tool = shutil.which("nvidia-smi")
-    return tool and subprocess.run([tool, "-L"], capture_output=True).stdout.startswith(b"GPU")
+def kernel_tests():
+    """The files that reach every branch of the C++ from NumPy."""
+    names = ["kernel*", "native*", "arrays", "sample", "special_values"]
+    return [path for name in names for path in sorted(ROOT.glob(f"tests/test_{name}.py"))]
 
 
-def add_backend_session(backend, one_in=1, gpu=False):
-    def suite(session):
-        if gpu and not has_gpu():
-            session.skip("not run: no GPU")
-        pytest(
-            session, backend.removesuffix("-x64"), f"--backend={backend}", share(one_in), *PARALLEL
-        )
+@nox.session(default=False)
+def dist(session):
+    """The sdist, and from it the one wheel that the other sessions test."""
+    install(session, "build")
+    folder = emptied(session.cache_dir / "dist")
+    session.run("python", "-m", "build", "--outdir", folder, env=NEEDS_KERNELS, silent=True)
 
-    suite.__doc__ = f"The suite on {backend}, with no other backend installed."
-    nox.session(suite, name=backend)
+
+@nox.session(default=False, requires=["dist"])
+@nox.parametrize("name", list(ENVIRONMENTS), ids=list(ENVIRONMENTS))
+def env(session, name):
+    """An environment that holds the wheel."""
+    install(session, *ENVIRONMENTS[name])
+    install_wheel(session, session.cache_dir / "dist")
 
 
 @nox.session
 def lint(session):
-    """Ruff's checks and formatting."""
-    python = environment(session, "tools")
-    run(session, python, "-m", "ruff", "check")
-    run(session, python, "-m", "ruff", "format", "--check")
+    """Ruff, clang-format, and the order of the layers."""
+    install(session, "ruff", "clang-format==23.*", "import-linter")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    sources = sorted(path for path in ROOT.glob("src/native/**/*") if path.suffix in (".h", ".cpp"))
+    session.run("clang-format", "--dry-run", "-Werror", *sources, log=False)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"})
 
 
-SHARES = {"numpy": 1, "torch": 3, "jax": 12, "jax-x64": 24, "strict": 1, "dask": 4}
-for backend, one_in in SHARES.items():
-    add_backend_session(backend, one_in)
-for backend in ("cupy", "torch-cuda", "jax-cuda"):
-    add_backend_session(backend, gpu=True)
+def add_suite(name, backends, cover, default=True):
+    def suite(session):
+        pytest(session, shared(session, name), backends=backends, cover=cover)
+
+    suite.__doc__ = f"The suite on {' and '.join(backends)}, with no other backend installed."
+    using(name, name=name, default=default)(suite)
 
 
-@nox.session
+# Where a case costs a compilation or a task graph, every value runs, but not every pair.
+add_suite("numpy", ["numpy"], "pairs")
+add_suite("torch", ["torch"], "pairs")
+add_suite("jax", ["jax", "jax-x64"], "values")
+add_suite("strict", ["strict"], "pairs")
+add_suite("dask", ["dask"], "values")
+add_suite("ndonnx", ["ndonnx"], "values", default=False)
+
+
+def add_gpu_suite(name, requirements):
+    def suite(session):
+        tool = shutil.which("nvidia-smi")
+        if not (tool and subprocess.run([tool, "-L"], capture_output=True).stdout[:3] == b"GPU"):
+            session.skip("not run: no GPU")
+        install(session, *requirements)
+        install_wheel(session, session.cache_dir / "dist")
+        pytest(session, "python", backends=[name])
+
+    suite.__doc__ = f"The suite on {name}, if there is a GPU."
+    nox.session(suite, name=name, requires=["dist"])
+
+
+add_gpu_suite("cupy", [*base(), "cupy-cuda13x"])
+add_gpu_suite("torch-cuda", base("torch"))
+add_gpu_suite("jax-cuda", base("jax[cuda13]"))
+
+
+@using("torch")
 def triton(session):
     """The suite through the GPU kernels in Triton's interpreter, then their compilation."""
-    pytest(session, "torch", "--backend=triton", share(10), *PARALLEL)
-    pytest(session, "torch", "--backend=triton", "tests/gpu/test_parts.py")
-    pytest(session, "torch", "tests/gpu/test_compile.py", *PARALLEL)
+    python, compilation = shared(session, "torch"), "tests/gpu/test_compile.py"
+    pytest(session, python, backends=["triton"], cover="values")
+    pytest(session, python, "tests/gpu", f"--ignore={compilation}", backends=["triton"])
+    pytest(session, python, compilation)
 
 
-@nox.session
+@using("together")
 def together(session):
-    """Every CPU backend in one process: agreement, tools, sharding, docs and examples."""
-    backends = [f"--backend={name}" for name in ("numpy", "torch", "jax", "strict", "dask")]
-    pytest(session, "together", "tests/together", *backends, share(3), *PARALLEL)
-    pytest(session, "together", "tests/validate", "tests/test_docs.py", *PARALLEL)
-    pytest(session, "together", "tests/sharded", share(4), "-n2", "--dist=loadfile")
-    for example in sorted(ROOT.glob("examples/*.py")):
-        run(session, environment(session, "together"), example)
+    """Every CPU backend in one process: agreement, tools, sharding and the docs."""
+    python, backends = shared(session, "together"), ["numpy", "torch", "jax", "strict", "dask"]
+    pytest(session, python, "tests/together", backends=backends, cover="values")
+    pytest(session, python, "tests/validate", "tests/test_docs.py")
+    pytest(session, python, "tests/sharded", "-n2", "--dist=loadfile", cover="values")
 
 
-@nox.session
+@using("together")
+def examples(session):
+    """Every script in examples/. One that fails shows its output."""
+
+    def run(example):
+        session.run(shared(session, "together"), example, silent=True, external=True)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, sorted(ROOT.glob("examples/*.py"))))
+
+
+@using("together")
 def types(session):
-    """Strict mypy."""
-    run(session, environment(session, "together"), "-m", "mypy")
+    """Strict mypy on the source; mypy and pyright on the installed package, as a user sees it."""
+    python = shared(session, "together")
+    session.run(python, "-m", "mypy")
+    session.run(python, "-m", "mypy", "tests/typing")
+    session.env["PYRIGHT_PYTHON_IGNORE_WARNINGS"] = "1"  # or it asks for its newest release
+    session.run(python, "-m", "pyright", "--pythonpath", python, "tests/typing")
 
 
-@nox.session
+@using("oldest")
 def oldest(session):
     """The suite on the oldest NumPy and array-api-compat that pyproject.toml allows."""
-    pytest(session, "oldest", share(2), *PARALLEL)
+    pytest(session, shared(session, "oldest"), cover="values")
 
 
-@nox.session
+@nox.session(requires=["env(torch)"])
 def sanitizers(session):
     """The C++ kernels under AddressSanitizer and UBSan."""
-    python, target = environment(session, "torch"), WORK / "sanitized"
-    flags = ["--no-deps", "--upgrade", "-Ccmake.define.LOGITKIT_SANITIZE=ON"]
-    pip(session, python, *flags, "--target", target, ROOT)
+    install(session, *BUILDING)
+    (wheel,) = build_wheel(session, "cmake.define.LOGITKIT_SANITIZE=ON").glob("*.whl")
+    target = emptied(Path(session.virtualenv.location, "sanitized"))
+    shutil.unpack_archive(wheel, target, "zip")
     runtimes = [
-        run(session, "g++", f"-print-file-name={library}", silent=True).strip()
+        session.run("g++", f"-print-file-name={library}", silent=True, external=True).strip()
         for library in ("libasan.so", "libstdc++.so")
     ]
     variables = {
@@ -168,44 +233,160 @@ def sanitizers(session):
         "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit
         "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
     }
-    files = [f"tests/test_{name}.py" for name in ("kernels", "arrays", "sample", "special_values")]
-    selection = ["--backend=numpy", "--backend=torch", "-k", "not portable", "--capture=sys"]
-    pytest(session, "torch", *files, *selection, share(3), *PARALLEL, env=variables)
+    arguments = [*kernel_tests(), "-k", "not portable", "--capture=sys"]
+    python, backends = shared(session, "torch"), ["numpy", "torch"]
+    pytest(session, python, *arguments, backends=backends, cover="values", env=variables)
 
 
-SMOKE_TEST = """
-import importlib.resources, sys, numpy as np, logitkit as lk
-assert importlib.resources.files(lk).joinpath("py.typed").is_file()
-assert lk.code_path(np.ones(2)).startswith(sys.argv[1]), lk.code_path(np.ones(2))
-assert abs(lk.softmax([2.0, 1.0, 0.1])[0] - 0.65900114) < 1e-8
-assert lk.sample([0.0, 50.0, 0.0], seed=0) == 1
-"""
-
-
-@nox.session
+@nox.session(requires=["dist"], reuse_venv=False)
 def packaging(session):
     """Each way to install works outside the checkout. The wheel shows that the sdist compiles."""
+    (wheel,), (sdist,) = (session.cache_dir.glob(f"dist/*.{kind}") for kind in ("whl", "tar.gz"))
     no_compiler = {"CC": os.devnull, "CXX": os.devnull}
     from_git = ({}, "cpu-") if "--full" in session.posargs else (no_compiler, "definitions")
-    for source, variables, code_path in [
-        (built(session, "*.whl"), {}, "cpu-"),
-        (built(session, "*.tar.gz"), no_compiler, "definitions"),
-        (f"git+{ROOT.as_uri()}", *from_git),
-    ]:
-        with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
-            python = create(session, Path(folder, "environment"))
-            pip(session, python, "--no-cache-dir", source, env=variables)
-            run(session, python, "-c", SMOKE_TEST, code_path, log=False)
-            run(session, python.with_name("logitkit"), "--help", silent=True)
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        for source, variables, code_path in [
+            (wheel, {}, "cpu-"),
+            (sdist, no_compiler, "definitions"),
+            (f"git+{ROOT.as_uri()}", *from_git),
+        ]:
+            install(session, "--no-cache-dir", source, env=variables)
+            session.run("python", SMOKE, code_path)
+            session.run("logitkit", "--help", silent=True)
+            session.run("pip", "uninstall", "--yes", "logitkit", silent=True)
+        # A release must fail where a user's install would go on without the kernels.
+        command = ["pip", "wheel", "--no-cache-dir", "--no-deps", sdist]
+        output = session.run(
+            *command, env=no_compiler | NEEDS_KERNELS, success_codes=[1], silent=True
+        )
+        assert "CMake configuration failed" in output, output
 
 
 @nox.session
 def docs(session):
     """The manual builds with no warning."""
-    run(session, environment(session, "tools"), "-m", "mkdocs", "build", "--strict")
+    install(session, "mkdocs-material", "mkdocstrings[python]", "ruff")
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session(default=False, requires=["dist"])
+def bench(session):
+    """Time logitkit beside its peers. Arguments after -- go to `python -m benchmarks`."""
+    install(session, *PEERS, "onnx", "onnxruntime")
+    install_wheel(session, session.cache_dir / "dist")
+    session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+# The rest take other Pythons, compilers and CPU builds of PyTorch from conda-forge.
+CONDA = {"default": False, "venv_backend": "micromamba"}
+STABLE_ABI = VERSIONS["wheel"]["python"]
+
+
+@nox.session(python=STABLE_ABI, **CONDA)
+def manylinux(session):
+    """Build and repair the stable-ABI Linux wheel, with the release's compiler, glibc and flags."""
+    conda_install(session, "gxx_linux-64=14", "sysroot_linux-64=2.28")
+    install(session, *BUILDING, "auditwheel", "patchelf", "abi3audit")
+    variables = PYPROJECT["tool"]["cibuildwheel"]["linux"]["environment"]
+    folder = build_wheel(session, env=variables | {"CXX": "x86_64-conda-linux-gnu-g++"})
+    repaired = emptied(session.cache_dir / "manylinux")
+    flags = ["--plat=manylinux_2_28_x86_64", "--wheel-dir", repaired]
+    session.run("auditwheel", "repair", *flags, *folder.glob("*.whl"), silent=True)
+    session.run("abi3audit", "--strict", *repaired.glob("*-abi3-*.whl"))
+
+
+@nox.session(python=STABLE_ABI, requires=["manylinux"], **CONDA)
+def wheel(session):
+    """The suite on the repaired wheel, in a process that has loaded GCC 8's libstdc++."""
+    conda_install(session, "libstdcxx-ng=8")
+    install(session, *TESTING, *pins(VERSIONS["wheel"]))
+    install_wheel(session, session.cache_dir / "manylinux")
+    library = Path(session.virtualenv.location, "lib/libstdc++.so.6").resolve()
+    assert library.name == "libstdc++.so.6.0.25", library
+    session.env["LD_PRELOAD"] = str(library)
+    session.run("python", SMOKE, "cpu-")
+    pytest(session, "python", cover="values")
+
+
+ROWS = [
+    nox.param(row["python"].replace("t", "=*_cp314t"), row, id=name)
+    for name, row in VERSIONS["versions"].items()
+]
+
+
+@nox.session(requires=["manylinux"], **CONDA)
+@nox.parametrize(("python", "row"), ROWS)
+def versions(session, row):
+    """The suite on the oldest and the newest of everything, and on free-threaded Python."""
+    if "torch" in row:  # PyPI's build would bring gigabytes of CUDA
+        conda_install(session, f"pytorch-cpu={row['torch']}")
+    from_pypi = [name for name in ("jax", "dask[array]") if name.partition("[")[0] in row]
+    install(session, *TESTING, *pins(row, *from_pypi))
+    if row["python"].endswith("t") or row["python"] < STABLE_ABI:
+        install(session, *BUILDING)
+        install_wheel(session, build_wheel(session))
+    else:
+        install_wheel(session, session.cache_dir / "manylinux")
+    session.run("python", SMOKE, "cpu-")
+
+    runs = [([], ["numpy"])]
+    for name, split in {"torch": "dtensor", "jax": "jax", "dask": "dask"}.items():
+        if name in row:
+            runs.append(([], ["jax", "jax-x64"] if name == "jax" else [name]))
+            runs.append(([*ROOT.glob(f"tests/sharded/test_*{split}*.py"), "-n0"], []))
+    failures = 0
+    for arguments, backends in runs:  # one library's failure must not hide another's
+        try:
+            pytest(session, "python", *arguments, backends=backends, cover="values")
+        except nox.command.CommandFailed:
+            failures += 1
+    if failures:
+        session.error(f"{failures} of {len(runs)} runs failed")
 
 
 @nox.session(default=False)
-def bench(session):
-    """Time logitkit beside its peers. Arguments after -- go to `python -m benchmarks`."""
-    run(session, environment(session, "bench"), "-m", "benchmarks", *session.posargs)
+def clang(session):
+    """The kernels' tests on a build by Clang. Needs clang++."""
+    install(session, *base(), *BUILDING)
+    install_wheel(session, build_wheel(session, env={"CXX": "clang++"}))
+    session.run("python", SMOKE, "cpu-")
+    pytest(session, "python", *kernel_tests(), "-k", "not portable")
+
+
+@nox.session(default=False)
+def aarch64(session):
+    """The kernels' tests on a cross-build, under qemu. Needs qemu-user and g++ for aarch64."""
+    install(session, "cmake", "ninja")  # these and the compiler run at full speed, on the host
+    prefix, version = Path(session.virtualenv.location, "target"), "3.13"
+    if not prefix.exists():
+        flags = ["--yes", "--channel=conda-forge", "--platform=linux-aarch64", "--prefix", prefix]
+        session.run("micromamba", "create", *flags, f"python={version}", external=True, silent=True)
+        packages = prefix / f"lib/python{version}/site-packages"
+        flags = [f"--python-version={version}", "--only-binary=:all:", "--target", packages]
+        flags += [f"--platform=manylinux_2_{minor}_aarch64" for minor in (17, 28)]
+        install(session, *flags, *base(), *PYPROJECT["build-system"]["requires"], "build")
+
+    # -0 makes this script sys.executable, so that child processes are emulated too.
+    python = prefix / "bin/emulated"
+    python.write_text(
+        '#!/bin/sh\nexec qemu-aarch64 -L /usr/aarch64-linux-gnu -0 "$0" '
+        f'{shlex.quote(str(prefix / "bin/python"))} "$@"\n'
+    )
+    python.chmod(0o755)
+    cross = ["cmake.define.CMAKE_SYSTEM_NAME=Linux", "cmake.define.CMAKE_SYSTEM_PROCESSOR=aarch64"]
+    folder = build_wheel(session, *cross, python=python, env={"CXX": "aarch64-linux-gnu-g++"})
+    target = emptied(prefix / "logitkit")
+    shutil.unpack_archive(*folder.glob("*.whl"), target, "zip")
+    session.env["PYTHONPATH"] = str(target)
+    session.run(python, SMOKE, "cpu-", external=True)
+    pytest(session, python, *kernel_tests(), "-k", "not portable", cover="values")
+
+
+@nox.session(**CONDA)
+def workflows(session):
+    """The workflows pass actionlint, and cibuildwheel accepts its configuration."""
+    conda_install(session, "actionlint")
+    install(session, "cibuildwheel")
+    session.run("actionlint", *ROOT.glob(".github/workflows/*.yml"))
+    for platform in ("linux", "macos"):
+        session.run("cibuildwheel", "--print-build-identifiers", f"--platform={platform}")

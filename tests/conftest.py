@@ -59,6 +59,9 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if hasattr(config, "cache"):  # workers and later runs reuse what XLA has compiled
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     config.stash[BACKENDS] = [backend for name in names for backend in harness.load(name)]
 
 

@@ -83,7 +83,8 @@ def collect(pytester):
     pytester.makeconftest(Path(__file__).with_name("conftest.py").read_text(encoding="utf-8"))
 
     def run(source, *arguments):
-        found, recorder = {}, pytester.inline_genitems(pytester.makepyfile(source), *arguments)[1]
+        path, found = pytester.makepyfile(source), {}
+        _, recorder = pytester.inline_genitems(path, "-p", "no:cacheprovider", *arguments)
         for item in recorder.getcall("pytest_collection_finish").session.items:
             given = item.callspec.params if hasattr(item, "callspec") else {}
             found.setdefault(item.originalname, []).append({k: str(v) for k, v in given.items()})
