@@ -1,55 +1,67 @@
-"""Time logitkit beside its peers and print Markdown tables. Memory is read from Linux's /proc.
+"""Time logitkit beside the code that it replaces. Memory is read from Linux's /proc.
 
-The exit status is 1 if a call fails or answers disagree. A missed target is only reported.
+The exit status is 1 if a call fails or answers disagree.
 """
 
 import argparse
+import contextlib
 import importlib
+import os
 import sys
+import time
 from pathlib import Path
 
-from benchmarks.harness import Device
 from benchmarks.report import Report
 
-DEFAULT_SUITES = ["numpy", "torch", "jax", "sampling", "linear", "dask"]
-SUITES = [*DEFAULT_SUITES, "gpu"]
+SUITES = ["grid", "heads", "generation", "dask"]
+# glibc otherwise maps fresh pages for each array above 32 MB. It reads these only at startup.
+REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"{', '.join(SUITES)} (default: all but gpu)")
-    parser.add_argument("--match", default="", metavar="TEXT", help="only cases with this text")
-    parser.add_argument("--quick", action="store_true", help="tiny shapes: checks the code only")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="also write DIR/<suite>.md")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
-        parser.error(f"no suite named {', '.join(sorted(unknown))}; choose from {SUITES}")
-    return arguments
+    chooser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    chooser.add_argument("suite", choices=SUITES, help="each has its own --help")
+    name = chooser.parse_args(sys.argv[1:2]).suite
+    suite = importlib.import_module(f"benchmarks.suites.{name}")
+    parser = argparse.ArgumentParser(prog=f"{chooser.prog} {name}", description=suite.__doc__)
+    suite.add_arguments(parser)
+    parser.add_argument("--reuse-memory", action="store_true", help="keep freed memory mapped")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="start no cell later")
+    parser.add_argument("--list", action="store_true", help="name the cells and run none")
+    parser.add_argument(
+        "--out", type=Path, metavar="FOLDER", help="write Markdown and JSON, adding to earlier runs"
+    )
+    arguments = parser.parse_args(sys.argv[2:])
+    try:
+        jobs = list(suite.jobs(arguments))
+    except ValueError as error:
+        parser.error(str(error))
+    if not jobs:
+        parser.error("no cell passes these filters")
+    modes = [mode for mode in ("portable", "reuse_memory") if getattr(arguments, mode, False)]
+    return "-".join([name, *modes]), suite.METHOD, jobs, arguments
 
 
 def main():
-    arguments = parse_arguments()
+    name, method, jobs, arguments = parse_arguments()
+    if arguments.list:
+        print(*(", ".join(labels.values()) for labels, _ in jobs), f"{len(jobs)} cells", sep="\n")
+        return
+    if arguments.reuse_memory and not REUSE_MEMORY.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | REUSE_MEMORY)
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)
-    if arguments.quick:
-        Device.rounds = 1
-
-    def shrink(length):
-        return min(length, max(16, length // 32)) if arguments.quick else length
-
-    cases = problems = 0
-    for name in arguments.suites or DEFAULT_SUITES:
-        suite = importlib.import_module(f"benchmarks.suites.{name}")
-        report = Report(arguments.out and arguments.out / f"{name}.md")
-        report.heading(name, arguments.quick)
-        for table in suite.tables(shrink):
-            report.table(table, arguments.match)
-        cases += report.cases
-        problems += report.problems
-    if not cases:
-        sys.exit(f"no case contains {arguments.match!r}")
-    if problems:
-        sys.exit(f"{problems} failed calls or disagreements, listed under their tables")
+    report, start = Report(arguments.out and arguments.out / name), time.monotonic()
+    with contextlib.suppress(KeyboardInterrupt):  # What has finished still gets its summary.
+        for labels, measure in jobs:
+            if time.monotonic() - start < 60 * arguments.minutes:
+                report.add(labels, measure())
+    if report.records:
+        report.finish(f"**{name}.** {method}")
+    failed = sum(bool(record["problems"]) for record in report.records)
+    seconds = time.monotonic() - start
+    print(f"\n{len(report.records)} of {len(jobs)} cells ran in {seconds:.0f} s; {failed} failed.")
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

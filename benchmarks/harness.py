@@ -1,4 +1,4 @@
-"""Run contenders side by side: check their answers, then measure their memory and time."""
+"""Run contenders side by side: check their answers, then measure their time and memory."""
 
 import ctypes
 import gc
@@ -10,21 +10,23 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
-OURS = "logitkit"
-FLOOR = "floor"
+OURS, PLAIN, FLOOR = "logitkit", "plain", "floor"
+ROUNDS = 5
+SLOW = 0.02  # Seconds. A call this long needs no second warm-up.
 
 
 @dataclass
 class Measurements:
     """Seconds a call, and peak bytes beyond the inputs, for each contender that ran."""
 
-    logits_bytes: int = 0
-    output_bytes: int = 0
     seconds: dict = field(default_factory=dict)
     memory: dict = field(default_factory=dict)
     problems: list = field(default_factory=list)
+
+    def fail(self, name, error):
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        text = f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+        self.problems.append(f"{name} failed: {text} ({Path(where.filename).name}:{where.lineno})")
 
 
 def status_bytes(name):
@@ -32,23 +34,16 @@ def status_bytes(name):
     return 1024 * int(re.search(rf"{name}:\s+(\d+) kB", status)[1])
 
 
-class Device:
-    """How to wait for work and watch memory. This one is the CPU."""
+class Meter:
+    """How to wait for work and watch memory. This one is for the CPU."""
 
-    rounds = 5
-    burst_seconds = 0.02
-    slow_seconds = 0.1  # A longer call is timed alone, three times, or twice if it takes seconds.
+    shares_cores = True
 
     def finish(self, result):
         """Return once `result` is computed."""
 
-    def settle(self):
-        """Wait until the last contender's thread pool stops spinning on our cores."""
-        for _ in range(100):
-            before = time.process_time()
-            time.sleep(0.01)  # Other threads' time is only counted at each kernel tick.
-            if time.process_time() - before < 0.001:
-                return
+    def known_memory(self, call):
+        """The peak bytes of `call()`, where they are known without running it."""
 
     def watch_memory(self, call):
         """Return a function that gives the peak bytes used by the next `call()`."""
@@ -57,95 +52,94 @@ class Device:
         before = status_bytes("VmRSS")
         return lambda: max(0, status_bytes("VmHWM") - before)
 
+    def settle(self):
+        """Wait until the last contender's thread pool stops spinning on our cores."""
+        for _ in range(100 * self.shares_cores):
+            before = time.process_time()
+            time.sleep(0.01)  # Other threads' time is only counted at each kernel tick.
+            if time.process_time() - before < 0.001:
+                return
 
-CPU = Device()
+    def time(self, call, count=1):
+        start = time.perf_counter()
+        for _ in range(count - 1):
+            call()
+        self.finish(call())
+        return (time.perf_counter() - start) / count
+
+    def once(self, call):
+        """The result, the seconds and the peak bytes of one call."""
+        peak, start = self.watch_memory(call), time.perf_counter()
+        result = call()
+        self.finish(result)
+        return result, time.perf_counter() - start, self.known_memory(call) or peak()
 
 
-def close(tolerance):
-    """A check that two answers differ by at most `tolerance` of the largest value."""
+def answered(builders, check, meter, found):
+    """Build and run each contender once, and compare its answer with ours.
 
-    def agree(ours, theirs):
-        return all(
-            a.shape == b.shape and np.max(np.abs(a - b)) <= tolerance * np.max(np.abs(b))
-            for a, b in zip(ours, theirs, strict=True)
-        )
-
-    return agree
-
-
-def race(calls, agree, logits_bytes=0, device=CPU):
-    """Measure `calls`, a dict of names and functions that return an array or a tuple of them.
-
-    `agree(ours, theirs)` compares the first contender's answer with each other's; None skips that.
-    A contender that raises is reported and left out.
+    `builders` maps names to functions that return a call. A contender that raises is left out,
+    and without ours nothing is worth running.
     """
-    gc.collect()
-    found = Measurements(logits_bytes)
-    ours = next(iter(calls))
-    answers, samples = {}, {}
-    for name, call in calls.items():
+    calls, answers = {}, {}
+    for name, build in builders.items():
         try:
-            if name != FLOOR and agree:
-                answers[name], output_bytes = _answer(call)
-                found.output_bytes = found.output_bytes or output_bytes
-            else:
-                device.finish(call())
-            device.settle()
-            peak = device.watch_memory(call)
-            seconds = _time(call, 1, device)
-            found.memory[name] = peak()
-            samples[name] = [seconds] if seconds > device.slow_seconds else []
+            call = build()
+            result = call()
+            meter.finish(result)
+            if name != FLOOR:
+                answers[name] = check.digest(result)
+            calls[name] = call
+            del result
         except Exception as error:
-            found.problems.append(f"{name} {describe(error)}")
-    if ours in answers:
-        found.problems += [
-            f"{name} and {ours} disagree"
-            for name in answers
-            if name != ours and not agree(answers[ours], answers[name])
-        ]
-    slow = {name for name in samples if samples[name]}
-    for _ in range(device.rounds):
-        for name, times in samples.items():
-            if name not in slow:
-                times.append(_burst(calls[name], device))
-            elif len(times) < (3 if times[0] < 2 else 2):
-                device.settle()
-                times.append(_time(calls[name], 1, device))
-    found.seconds = {name: statistics.median(times) for name, times in samples.items()}
+            found.fail(name, error)
+            if name == OURS:
+                return {}
+    found.problems += check.disagreements(answers)
+    return calls
+
+
+def race(builders, check, meter, budget, warm_calls=0):
+    """Time the contenders in interleaved rounds, for about `budget` seconds in all."""
+    found = Measurements()
+    calls = answered(builders, check, meter, found)
+    gc.disable()
+    try:
+        samples = _rounds(calls, meter, budget, warm_calls)
+        found.seconds = {name: statistics.median(times) for name, times in samples.items()}
+        # Last, because it hands the heap back, and the next call would pay for fresh pages.
+        for name in (OURS, PLAIN):
+            if name in calls:
+                found.memory[name] = meter.known_memory(calls[name]) or meter.once(calls[name])[2]
+    except Exception as error:
+        found.fail("a repeated call", error)
+    finally:
+        gc.enable()
     return found
 
 
-def describe(error):
-    """Send the traceback to stderr and return one line for the report."""
-    traceback.print_exception(error, limit=-4)
-    return f"failed: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+def _rounds(calls, meter, budget, warm_calls):
+    samples = {name: [] for name in calls}
+    share = budget / max(1, len(calls))
+    for _ in range(ROUNDS):
+        for name, times in samples.items():
+            # A slow contender stops early: after three rounds, or one if it is very slow.
+            if times and sum(times) > (1 if len(times) >= 3 else 5) * share:
+                continue
+            if not times or times[0] > 2e-5:  # Shorter calls are in cells that use no threads.
+                meter.settle()
+            if warm_calls and not times:
+                meter.time(calls[name], warm_calls)
+            times.append(_burst(calls[name], meter, share / ROUNDS))
+    return samples
 
 
-def _answer(call):
-    """Evenly spaced rows of each output as NumPy arrays, and the outputs' full size."""
-    result = call()
-    outputs = result if isinstance(result, tuple) else (result,)
-    excerpts = []
-    for output in outputs:
-        if output.ndim > 1:
-            gaps = max(2, 2**16 // math.prod(output.shape[1:]))
-            output = output[:: max(1, (len(output) - 1) // gaps)]
-        excerpts.append(np.array(output.tolist(), dtype=np.float64))
-    return excerpts, sum(output.nbytes for output in outputs)
-
-
-def _time(call, count, device):
-    start = time.perf_counter()
-    for _ in range(count - 1):
-        call()
-    device.finish(call())
-    return (time.perf_counter() - start) / count
-
-
-def _burst(call, device):
-    device.settle()
-    warm_up = [_time(call, 1, device)]
-    deadline = time.perf_counter() + device.burst_seconds / 4 - warm_up[0]
+def _burst(call, meter, seconds):
+    """The time of a call in a run of about `seconds`, whose first quarter only warms up."""
+    deadline = time.perf_counter() + seconds / 4
+    fastest = meter.time(call)
+    if fastest > SLOW:
+        return fastest
     while time.perf_counter() < deadline:
-        warm_up.append(_time(call, 1, device))
-    return _time(call, math.ceil(device.burst_seconds / min(warm_up)), device)
+        fastest = min(fastest, meter.time(call))
+    return meter.time(call, math.ceil(0.75 * seconds / fastest))

@@ -1,1 +1,1 @@
-"""One module a suite. Each has `tables(shrink)`, where `shrink` maps a length to the one to use."""
+"""One module a command. Each has a `METHOD`, `add_arguments`, and `jobs` to label and measure."""

@@ -11,19 +11,24 @@ from distributed import Client, LocalCluster
 
 import logitkit as lk
 from benchmarks import inputs
-from benchmarks import targets as t
-from benchmarks.harness import OURS, close, race, status_bytes
-from benchmarks.inputs import VOCABULARY, shrunk, title
-from benchmarks.report import Case, Row, Table
+from benchmarks.checks import TOLERANCE, Close
+from benchmarks.harness import OURS, PLAIN, Meter, race, status_bytes
+from benchmarks.shapes import VOCABULARY, Shape
 
 WORKERS, WORKER_BYTES = 2, 400_000_000
-ONE_PROCESS = "NumPy, no limit"
+METHOD = f"""Cross-entropy of each row of a float32 file, on {WORKERS} one-thread workers of
+{WORKER_BYTES // 10**6} MB each, on loopback. The file was just written, so it is in the page cache.
+Plain is logitkit on the map in one process. Our memory is the largest worker's peak."""
+
+
+def add_arguments(parser):
+    parser.add_argument("--rows", type=int, default=6144, help="the default makes a file of 3 GB")
 
 
 def write_logits(path, shape):
     logits = np.lib.format.open_memmap(path, "w+", np.float32, shape)
     for seed, slab in enumerate(np.array_split(logits, 48)):
-        slab[:] = inputs.normal(slab.shape, seed=seed)
+        slab[:] = inputs.normal(slab.shape, seed=seed % 8)
     logits.flush()
 
 
@@ -50,35 +55,23 @@ def score(shape, chunks):
         Client(cluster) as client,
     ):
         path = Path(folder, "logits.npy")
-        write_logits(path, shape)
-        labels = inputs.labels(*shape)
-        chunks = da.core.normalize_chunks(chunks, shape)
+        write_logits(path, shape.dims)
+        labels = inputs.labels(shape)
+        chunks = da.core.normalize_chunks(chunks, shape.dims)
         lazy = da.map_blocks(read_chunk, path, chunks=chunks, meta=np.empty((0, 0), np.float32))
         loss = partial(lk.cross_entropy, targets=labels, reduction="none")
-        calls = {
-            OURS: lambda: loss(lazy).compute(),
-            ONE_PROCESS: lambda: loss(np.load(path, mmap_mode="r")),
+        builders = {
+            OURS: lambda: lambda: loss(lazy).compute(),
+            PLAIN: lambda: lambda: loss(np.load(path, mmap_mode="r")),
         }
-        found = race(calls, close(inputs.TOLERANCE["float32"]), lazy.nbytes)
+        found = race(builders, Close(np.asarray, TOLERANCE["float32"]), Meter(), budget=2)
         if OURS in found.seconds:
             found.memory[OURS] = max(client.run(status_bytes, "VmHWM").values())
         return found
 
 
-def tables(shrink):
-    shape = shrunk((6144, VOCABULARY), shrink)
-    splits = {"rows split": (32, shape[1]), "rows and classes split": (128, shape[1] // 4)}
-    fits = t.Target("under the limit", lambda found, ours: found.memory[ours] < WORKER_BYTES)
-    file_bytes = 4 * shape[0] * shape[1]
-    yield Table(
-        "Dask on a memory-mapped file",
-        f"Cross-entropy of each row of a {t.megabytes(file_bytes)} float32 file, which is "
-        f"{t.figure(file_bytes / WORKERS / WORKER_BYTES)}x the memory of {WORKERS} one-thread "
-        f"workers limited to {t.megabytes(WORKER_BYTES)} each, on loopback. The file was just "
-        "written, so it is in the page cache. The peer is logitkit on the map in one process.",
-        t.speedups(ONE_PROCESS) | {"Largest worker's peak": t.memory_of()},
-        [
-            Case(title(name, shape), partial(score, shape, chunks), [Row([fits])])
-            for name, chunks in splits.items()
-        ],
-    )
+def jobs(arguments):
+    shape = Shape((arguments.rows, VOCABULARY))
+    splits = {"rows split": (32, VOCABULARY), "rows and classes split": (128, VOCABULARY // 4)}
+    for name, chunks in splits.items():
+        yield {"Case": name, "Shape": str(shape)}, partial(score, shape, chunks)
