@@ -12,6 +12,13 @@ from benchmarks.checks import check_for
 from benchmarks.harness import OURS, PLAIN, Measurements, race
 from benchmarks.shapes import Shape
 
+# PyTorch has no batching rule for some step of the plain code.
+NOT_MAPPED = {
+    "cross_entropy:class_weight+label_smoothing",
+    "apply_penalties:presence+frequency",
+    *(name for name, case in CASES.items() if "min_p" in case.options),
+}
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -29,7 +36,7 @@ class Cell:
             return False
         if interface == "func" and not self.gradient:
             return False
-        if interface == "vmap" and (shape.axis == 0 or case.is_head):
+        if interface == "vmap" and (shape.axis == 0 or case.is_head or case.name in NOT_MAPPED):
             return False
         if case.function == "fit_temperature":  # It gives a float, and needs a few mistakes.
             return interface in ("numpy", "torch") and math.prod(shape.batch) >= 16

@@ -15,15 +15,11 @@ TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 class Close:
     """Evenly spaced slices of each result are close in norm, and infinite in the same places."""
 
-    def __init__(self, to_host, tolerance):
-        self.to_host, self.tolerance = to_host, tolerance
-
-    def host(self, x):
-        native = isinstance(x, np.ndarray | np.generic | float | int)
-        return np.asarray(x, np.float64) if native else self.to_host(x)
+    def __init__(self, tolerance, results=None):
+        self.tolerance, self.results = tolerance, results
 
     def digest(self, results):
-        return [self.host(_slices(x)) for x in as_tuple(results)]
+        return [to_host(_slices(x)) for x in as_tuple(results)[: self.results]]
 
     def error(self, ours, theirs):
         finite = np.isfinite(theirs)
@@ -44,22 +40,15 @@ class Close:
         ]
 
 
-class FirstResult(Close):
-    """Among ties, libraries choose different indices, and send the gradient there."""
-
-    def digest(self, results):
-        return super().digest(as_tuple(results)[0])
-
-
 class SameDistribution(Close):
     """Filtered logits may differ by a shift, and in which of two ties they keep."""
 
-    def __init__(self, to_host, tolerance, shape):
-        super().__init__(to_host, tolerance)
+    def __init__(self, tolerance, shape):
+        super().__init__(tolerance)
         self.shape = shape
 
     def digest(self, results):
-        rows = np.sort(np.moveaxis(self.host(results[_corner(self.shape)]), self.shape.axis, -1))
+        rows = np.sort(np.moveaxis(to_host(results[_corner(self.shape)]), self.shape.axis, -1))
         masses = np.exp(rows - rows[..., -1:])
         return [masses / masses.sum(-1, keepdims=True)]
 
@@ -67,14 +56,14 @@ class SameDistribution(Close):
 class AllowedDraws(Close):
     """Libraries have different random streams, so each draw need only pass the filters."""
 
-    def __init__(self, to_host, logits, shape, options):
-        super().__init__(to_host, 0)
+    def __init__(self, logits, shape, options):
+        super().__init__(0)
         corner = _corner(shape)
         options = {k: options[k] for k in options.keys() - {"seed", "step", "num_samples"}}
         if "where" in options:
-            options["where"] = self.host(options["where"][corner]) > 0
+            options["where"] = to_host(options["where"][corner]) > 0
         self.rows = tuple(part for n, part in enumerate(corner) if n != shape.axis % len(corner))
-        logits, self.batch = self.host(logits[corner]), shape.batch
+        logits, self.batch = to_host(logits[corner]), shape.batch
         if options.get("temperature") == 0:
             options = {"top_k": 1}
         kept = np.isfinite(load("numpy").plain.filter_logits(logits, shape.axis, **options))
@@ -84,25 +73,35 @@ class AllowedDraws(Close):
         self.allowed = np.moveaxis(allowed, shape.axis, -1)
 
     def digest(self, results):
-        draws = self.host(results).astype(int).reshape(*self.batch, -1)[self.rows]
+        draws = to_host(results).astype(int).reshape(*self.batch, -1)[self.rows]
         if draws.min() < 0 or not np.take_along_axis(self.allowed, draws, -1).all():
             raise ValueError("it drew an entry that the filters cut")
         return [np.array(draws.shape, float)]
 
 
 def check_for(framework, case, shape, dtype):
-    to_host, tolerance = framework.to_host, TOLERANCE[dtype]
+    tolerance = TOLERANCE[dtype]
     if case.function == "sample":
         options = {k: framework.value(v, shape, dtype) for k, v in case.options.items()}
         logits = framework.value(case.arguments[0], shape, dtype)
-        return AllowedDraws(to_host, logits, shape, options)
+        return AllowedDraws(logits, shape, options)
     if case.function == "filter_logits":
-        return SameDistribution(to_host, tolerance, shape)
+        return SameDistribution(tolerance, shape)
     if case.function == "top_log_probs" and dtype == "bfloat16":
-        return FirstResult(to_host, tolerance)
+        return Close(tolerance, results=1)  # Among ties, libraries choose different indices.
+    if case.name == "softmax:learned_temperature" and dtype == "bfloat16":
+        return Close(tolerance, results=2)  # The plain gradient of the temperature is all rounding.
     if case.function == "fit_temperature":  # scikit-learn searches a float32 loss by its values.
-        return Close(to_host, max(tolerance, 1e-2))
-    return Close(to_host, tolerance)
+        return Close(max(tolerance, 1e-2))
+    return Close(tolerance)
+
+
+def to_host(x):
+    if hasattr(x, "detach"):
+        x = x.detach().cpu().double().numpy()
+    elif hasattr(x, "get"):  # CuPy
+        x = x.astype(np.float32).get()
+    return np.asarray(x, np.float64)
 
 
 def _slices(x):

@@ -1,7 +1,6 @@
 """Run contenders side by side: check their answers, then measure their time and memory."""
 
 import ctypes
-import gc
 import math
 import re
 import statistics
@@ -103,7 +102,6 @@ def race(builders, check, meter, budget, warm_calls=0):
     """Time the contenders in interleaved rounds, for about `budget` seconds in all."""
     found = Measurements()
     calls = answered(builders, check, meter, found)
-    gc.disable()
     try:
         samples = _rounds(calls, meter, budget, warm_calls)
         found.seconds = {name: statistics.median(times) for name, times in samples.items()}
@@ -113,8 +111,6 @@ def race(builders, check, meter, budget, warm_calls=0):
                 found.memory[name] = meter.known_memory(calls[name]) or meter.once(calls[name])[2]
     except Exception as error:
         found.fail("a repeated call", error)
-    finally:
-        gc.enable()
     return found
 
 

@@ -66,14 +66,15 @@ def floor(cell):
 
 def peers_for(cell, names):
     """Those of the named peers that can do this cell's work."""
+    if (cell.interface, cell.device) == ("jax", "cuda"):  # It would not wait for PyTorch's stream.
+        return {}
     simple = len(cell.shape.dims) == 2 and cell.shape.axis == -1 and cell.dtype == "float32"
     forward_on_cpu = not cell.gradient and cell.device == "cpu"
     available = {
         "compiled": cell.interface not in ("compile", "vmap")
         and replace(cell, interface="compile").exists,
         "onnx": cell.case.name in ONNX_GRAPHS and simple and forward_on_cpu,
-        # JAX would not wait for PyTorch's stream.
-        FLOOR: not cell.case.is_head and (cell.interface, cell.device) != ("jax", "cuda"),
+        FLOOR: not cell.case.is_head,
     }
     return {name: PEERS[name] for name in names if available[name]}
 

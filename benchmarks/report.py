@@ -106,7 +106,7 @@ def _cells(record):
     return [
         *record["labels"].values(),
         *(_duration(seconds[name]) if name in seconds else "-" for name in (OURS, PLAIN)),
-        "**failed**" if record["problems"] else _times(speedup(record)),
+        _times(speedup(record)) + " **failed**" * bool(record["problems"]),
         *(_megabytes(memory[name]) if name in memory else "-" for name in (OURS, PLAIN)),
         ", ".join(f"{name} {_times(speedup(record, name))}" for name in others),
     ]

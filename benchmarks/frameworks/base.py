@@ -1,13 +1,17 @@
 """Turning a case into a call, on any framework."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from benchmarks.harness import Meter
 from benchmarks.inputs import Input, normal
 
-_arrays = {}
+
+@lru_cache(2)
+def _made(*owner):
+    """The arguments made so far. Two sets stay, so that a small warm-up evicts no large one."""
+    return {}
 
 
 class Framework(Meter):
@@ -28,17 +32,11 @@ class Framework(Meter):
     def plain_function(self, name, dtype):
         return getattr(self.plain, name)
 
-    def to_host(self, array):
-        return np.asarray(array, np.float64)
-
     def value(self, argument, shape, dtype):
         """An argument in this framework. Successive cells of one shape share their arrays."""
         if not isinstance(argument, Input):
             return argument
-        owner = (type(self).__module__, self.device, shape, dtype)
-        if owner not in _arrays:
-            _arrays.clear()
-        made = _arrays.setdefault(owner, {})
+        made = _made(type(self).__module__, self.device, shape, dtype)
         if argument.make not in made:
             value = argument.make(shape)
             if isinstance(value, np.ndarray):

@@ -18,9 +18,6 @@ class CuPy(NumPy):
             return cupy.asarray(values.view(np.uint16)).view(values.dtype)
         return cupy.asarray(values)
 
-    def to_host(self, array):
-        return cupy.asnumpy(array.astype(np.float32)).astype(np.float64)
-
     def finish(self, result):
         cupy.cuda.Device().synchronize()
 

@@ -23,8 +23,8 @@ class Jax(Framework):
     array_type, plain = jax.Array, JaxNN()
 
     def array(self, values, dtype):
-        array = jax.device_put(values, jax.devices(self.device)[0])
-        return array.astype(jnp.dtype(dtype)) if dtype else array
+        values = values.astype(jnp.dtype(dtype), copy=False) if dtype else values
+        return jax.device_put(values, jax.devices(self.device)[0])
 
     def seed(self, number):
         return jax.device_put(jax.random.key(number), jax.devices(self.device)[0])

@@ -21,9 +21,6 @@ class Eager(Framework):
     def array(self, values, dtype):
         return torch.from_numpy(values).to(self.device).to(dtype and getattr(torch, dtype))
 
-    def to_host(self, array):
-        return super().to_host(array.detach().cpu().double().numpy())
-
     def finish(self, result):
         if self.device == "cuda":
             torch.cuda.synchronize()

@@ -91,7 +91,7 @@ class NumPyStyle(Plain):
         x, tokens = xp.moveaxis(x, axis, -1), xp.moveaxis(tokens, axis, -1)
         if ignore_index is not None:
             tokens = xp.where(tokens == ignore_index, tokens[..., :1], tokens)
-        seen = (*xp.indices(tokens.shape, sparse=True)[:-1], tokens)
+        seen = (*xp.ix_(*map(xp.arange, tokens.shape))[:-1], tokens)
         scores = x[seen]
         scores = xp.where(scores > 0, scores / repetition, scores * repetition) - presence
         return xp.moveaxis(self.overwrite(x, seen, scores, frequency), -1, axis)

@@ -64,7 +64,7 @@ def score(shape, chunks):
             OURS: lambda: lambda: loss(lazy).compute(),
             PLAIN: lambda: lambda: loss(np.load(path, mmap_mode="r")),
         }
-        found = race(builders, Close(np.asarray, TOLERANCE["float32"]), Meter(), budget=2)
+        found = race(builders, Close(TOLERANCE["float32"]), Meter(), budget=2)
         if OURS in found.seconds:
             found.memory[OURS] = max(client.run(status_bytes, "VmHWM").values())
         return found

@@ -8,6 +8,7 @@ from benchmarks import inputs, options
 from benchmarks.cases import CASES, Case
 from benchmarks.cells import Cell, warm_up
 from benchmarks.checks import TOLERANCE
+from benchmarks.frameworks.base import as_tuple
 from benchmarks.harness import OURS, PLAIN, Measurements, answered
 from benchmarks.shapes import VOCABULARY, Shape
 
@@ -62,13 +63,12 @@ def case_for(function, work):
 
 def many_losses(function):
     def total(*arrays, **settings):
-        tokens, result = len(arrays[0]), 0
-        for start in range(0, tokens, 4):
-            # Weights are the odd arguments.
+        def loss(start):  # The weights are the odd arguments.
             piece = [x if n % 2 else x[start : start + 4] for n, x in enumerate(arrays)]
-            values = function(*piece, **settings)
-            result = result + (values[0] + values[1] / 2 if isinstance(values, tuple) else values)
-        return (result, result) if settings.get("return_entropy") else result
+            return as_tuple(function(*piece, **settings))
+
+        losses = map(loss, range(0, len(arrays[0]), 4))
+        return tuple(map(sum, zip(*losses, strict=True)))
 
     return total
 
