@@ -157,9 +157,8 @@ TABLE = [
         (*HEAD, i.LABELS),
         {"return_entropy": True},
         {"bias": i.BIAS, "chunk_size": i.CHUNK} | CAPPED,
-        {"arguments": (*HEAD, i.SOME_LABELS), "ignore_index": IGNORE}
-        | TEMPERATURE
-        | {"where": i.PADDING_MASK},
+        {"arguments": (*HEAD, i.SOME_LABELS), "ignore_index": IGNORE, "return_entropy": True},
+        TEMPERATURE | {"where": i.PADDING_MASK},
     ),
     cases(
         "linear_kl_divergence",

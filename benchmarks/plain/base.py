@@ -35,13 +35,15 @@ class Plain:
 
     def linear_log_prob(
         self, hidden, weight, y, bias=None, logit_scale=None, softcap=None, chunk_size=None,
-        return_entropy=False, **rest,
+        return_entropy=False, ignore_index=None, **rest,
     ):  # fmt: skip
         logits = self.head(hidden, weight, bias, logit_scale, softcap)
         if not return_entropy:
-            return self.log_prob(logits, y, **rest)
+            return self.log_prob(logits, y, ignore_index=ignore_index, **rest)
         log_p = self.log_softmax(logits, **rest)
-        return self.pick(log_p, y), -(self.xp.exp(log_p) * log_p).sum(-1)
+        counts = True if ignore_index is None else y != ignore_index
+        entropy = -(self.xp.exp(log_p) * log_p).sum(-1)
+        return self.pick(log_p, y * counts) * counts, entropy * counts
 
     def linear_kl_divergence(
         self, p_hidden, p_weight, q_hidden, q_weight, p_bias=None, q_bias=None, logit_scale=None,

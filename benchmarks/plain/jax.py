@@ -24,7 +24,7 @@ class JaxNN(NumPyStyle):
         return optax.softmax_cross_entropy_with_integer_labels(x, y, axis)
 
     def log_prob(self, x, y, axis=-1, **options):
-        if options or y.ndim == x.ndim:
+        if any(value is not None for value in options.values()) or y.ndim == x.ndim:
             return super().log_prob(x, y, axis, **options)
         return -self.label_loss(x, y, axis)
 
