@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Test and time logitkit on an NVIDIA GPU, with no network:  bash scripts/gpu.sh FOLDER [STAGE...]
-# The stages are tests, huge and benchmark (default: all). docs/gpu.md lists what must be installed.
+# The stages are quick, tests, huge and benchmark (default: all).
+# docs/gpu.md lists what must be installed.
 set -u
-out=$(realpath -m "${1:?usage: bash scripts/gpu.sh FOLDER [tests] [huge] [benchmark]}")
+out=$(realpath -m "${1:?usage: bash scripts/gpu.sh FOLDER [quick] [tests] [huge] [benchmark]}")
 shift
 cd "$(dirname "$0")/.." && mkdir -p "$out" || exit
 export PYTHONPATH="src${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
@@ -23,6 +24,14 @@ step() {
 suite() {
     OMP_NUM_THREADS=1 step "$1" -m pytest -q --tb=short --durations=10 -p xdist -p no:cacheprovider \
         -n $(((cores * $2 + 15) / 16)) --dist=worksteal "${@:3}"
+}
+
+quick() {
+    rm -f "$out"/quick-*.log
+    for library in cupy torch-cuda jax-cuda; do
+        suite "quick-$library" 5 tests/gpu/test_quick.py "--backend=$library" &
+    done
+    wait
 }
 
 tests() {
@@ -49,12 +58,12 @@ huge() {
 
 benchmark() {
     rm -f "$out/benchmark.log"
-    step benchmark -m benchmarks gpu --out "$out"
+    step benchmark -m benchmarks grid --device cuda --out "$out"
 }
 
-for stage in ${@:-tests huge benchmark}; do
+for stage in ${@:-quick tests huge benchmark}; do
     case $stage in
-    tests | huge | benchmark) "$stage" ;;
+    quick | tests | huge | benchmark) "$stage" ;;
     *) echo "no stage named $stage" >&2 && exit 2 ;;
     esac
 done

@@ -25,12 +25,10 @@ def test_the_setting_and_the_dtype_choose_the_path(backend, library, monkeypatch
         dtypes = "float16", "bfloat16", "float32", "float64"
         return [lk.code_path(backend.asarray([1, 2], dtype)) for dtype in dtypes]
 
-    monkeypatch.setenv("LOGITKIT_TRITON", "1")
+    monkeypatch.delenv("LOGITKIT_TRITON", raising=False)
     assert paths() == ["triton"] * 3 + ["definitions"]
     monkeypatch.setenv("LOGITKIT_TRITON", "0")
     assert paths() == ["definitions"] * 4
-    monkeypatch.delenv("LOGITKIT_TRITON")
-    assert paths()[0] == ("triton" if library == "cupy" else "definitions")
 
 
 @pytest.mark.needs("cupy", "default")
@@ -47,6 +45,23 @@ def test_cupy_in_a_process_of_its_own(backend, missing, path):
     )
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, env=os.environ)
     assert printed.startswith(f"[0.25 0.25 0.25 0.25] {path}")
+
+
+@libraries
+@pytest.mark.needs("default")
+def test_a_stale_compiler_gives_one_warning_and_the_right_answer(backend, library, tmp_path):
+    """With an empty cache, Triton needs a C compiler to start."""
+    ones = "cupy.ones(4, 'float32')" if library == "cupy" else "torch.ones(4, device='cuda')"
+    script = (
+        f"import {library}, logitkit as lk\n"
+        f"x = {ones}; print(lk.softmax(x).tolist(), lk.sample(x, temperature=0), lk.code_path(x))"
+    )
+    settings = os.environ | {"CC": str(tmp_path / "gone"), "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-W", "always::RuntimeWarning", "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, env=settings, check=True)
+    assert done.stdout.startswith("[0.25, 0.25, 0.25, 0.25]")
+    assert done.stdout.strip().endswith("definitions")
+    assert done.stderr.count("Triton cannot start") == 1
 
 
 @contextlib.contextmanager
@@ -162,6 +177,19 @@ def test_the_bound_holds_on_millions_of_entries(backend, length, axis, temperatu
         worst = np.max(np.abs(np.moveaxis(result, axis, -1) - expected) / bound)
         print(f"{function.__name__}: {worst:.2f} of the bound")
         assert worst <= 1
+
+
+@pytest.mark.parametrize("length", [1000, 50_257])
+@pytest.mark.parametrize("offset", [0, 50])
+def test_a_small_kl_survives_the_cards_rounding(backend, offset, length):
+    """From KL 4e-10 to 0.5. float64 is the oracle, in a form that does not cancel."""
+    p, moves = normal(6, length), np.geomspace(3e-5, 1, 6)[:, None]
+    q = (p + moves * normal(6, length, scale=1, seed=1) + offset).astype(np.float32)
+    masses, d = np.exp(p.astype(float)), q.astype(float) - p
+    masses /= masses.sum(-1, keepdims=True)
+    r = d - (masses * d).sum(-1, keepdims=True)
+    expected = np.log1p((masses * (np.expm1(r) - r)).sum(-1))
+    assert_close(backend.run(lk.kl_divergence, p, q), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2, 3])

@@ -1,32 +1,62 @@
-"""Every kernel compiles for Ampere and Hopper. This needs Triton, but no GPU."""
+"""Every kernel compiles for each card, within its shared memory. This needs Triton, but no GPU."""
+
+import functools
+import itertools
+import re
 
 import pytest
-import torch
+from launches import DTYPES, slots_for, variants
+from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptx_version_from_options
+from triton.compiler import make_backend
 
-from logitkit._kernels.triton import cut, draw, normalise, plan, score
-from logitkit._kernels.triton.launcher import TritonLauncher
-from logitkit._kernels.triton.torch_memory import MEMORY
-from logitkit._types import Limits, Stream, Words
+from logitkit._kernels.triton import KERNELS, filters, kl, plan, sampling, score, softmax, tiling
 
-cards = pytest.mark.parametrize("card", [80, 90], ids="sm_{}".format)
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+ALL_BUT_X = ("q", "grad_output", "targets", "where", "output", "grad_x", "grad_q", "keep")
+REACH = {
+    **dict.fromkeys(("softmax", "log_softmax"), tiling.SOFTMAX),
+    **dict.fromkeys([k for k in KERNELS if re.search("softmax.*grad", k)], tiling.SOFTMAX_GRAD),
+    **dict.fromkeys(("score", "label_loss"), tiling.REDUCE),
+    **dict.fromkeys(("score_grad", "label_loss_grad", "kl_grad"), tiling.ENTRYWISE),
+    **dict.fromkeys(("keep_mask", "draw"), tiling.KEEP_MASK),
+    "kl": tiling.KL,
+}
+
+cards = pytest.mark.parametrize("card", SHARED_BYTES, ids="sm_{}".format)
 
 
-def blank(*shape, dtype=torch.float32):
-    return torch.empty(shape, dtype=dtype, device="meta")
+def build(variant, card):
+    return plan.build(*variant, GPUTarget("cuda", card, 32))
 
 
-class Compiler(TritonLauncher):
-    """Builds the kernels that a launcher would start."""
+@functools.cache
+def shared_bytes(variant, card):
+    """Compile only as far as the allocation of shared memory, which takes a third of the time."""
+    target, context = GPUTarget("cuda", card, 32), ir.context()
+    backend = make_backend(target)
+    options = backend.parse_options(plan.options_for(variant.warps))
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    hooks = backend.get_codegen_implementation(options), backend.get_module_map()
+    module = plan.source_of(*variant[:3]).make_ir(target, options, *hooks, context)
+    module = backend.make_ttgir(backend.make_ttir(module, {}, options, card), {}, options, card)
+    steps, ptx = ir.pass_manager(context), get_ptx_version_from_options(options, card)
+    passes.convert.add_scf_to_cf(steps)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(steps, card, ptx)
+    steps.run(module, "allocate")
+    return module.get_int_attr("ttg.shared")
 
-    def __init__(self, card):
-        self.memory, self.target, self.built = MEMORY, GPUTarget("cuda", card, 32), {}
 
-    def launch(self, kernel, tiling, axis, *operands, flags=()):
-        found = plan.make_plan(tiling, axis, plan.describe(MEMORY, operands)[1], flags)
-        compiled = plan.build(kernel, found.slots, found.constants, tiling.warps, self.target)
-        assert compiled.asm["cubin"]
-        self.built[kernel] = compiled.asm["ptx"]
+def started(name, shape, axis, **choices):
+    return variants(name, axis, slots_for(name, shape, axis, **choices))
+
+
+def assert_fit(found, card):
+    needed = {variant: shared_bytes(variant, card) for variant in found}
+    assert needed
+    assert not {str(v): size for v, size in needed.items() if size > SHARED_BYTES[card]}
 
 
 def kernels_of(*modules):
@@ -40,35 +70,97 @@ def kernels_of(*modules):
 
 
 @cards
-def test_long_rows_with_every_option(card):
-    compiler, x = Compiler(card), blank(3, 5, 50_257, dtype=torch.float16)
-    each, stats, integers = blank(3, 5, 1), blank(3, 5, 3), blank(3, 5, 1, dtype=torch.int32)
-    rows = x, 2, each, blank(3, 1, 50_257, dtype=torch.bool)
-    compiler.normalise(*rows, True, stats, x)
-    compiler.normalise_gradient(*rows, True, stats, x, x)
-    compiler.score(*rows, integers, -1, stats, each, each, each)
-    compiler.score_gradient(*rows, integers, -1, stats, each, each, each, 1.0, x)
-    stream = Stream(Words(integers, integers), Words(0, 0), True)
-    compiler.draw(*rows, Limits(integers, 0.9, each), stream, blank(3, 5, 2, dtype=torch.int64))
-    assert set(compiler.built) == kernels_of(cut, draw, normalise, score) - {score.total_loss}
+def test_every_kernel_compiles(card):
+    """Each in the first form listed. The cards take turns with the dtypes."""
+    dtype, chosen = list(DTYPES)[list(SHARED_BYTES).index(card) % len(DTYPES)], {}
+    for name, shape, axis in [
+        ("score", (3, 200), 1),
+        ("score", (3, 5, 50_257), 2),
+        ("log_softmax_grad" if card % 20 else "softmax_grad", (3, 50_257), 1),
+        ("kl", (3, 200), 1),
+        ("kl", (3, 50_257), 1),
+        *[(name, (7, 10, 100), 1) for name in ("softmax", "score_grad", "kl_grad", "label_loss")],
+        ("keep_mask", (7, 100), 1),
+        ("draw", (3, 50_257), 1),
+    ]:
+        for variant in started(name, shape, axis, dtype=dtype):
+            chosen.setdefault(variant.kernel, variant)
+    assert set(chosen) == kernels_of(filters, kl, sampling, score, softmax)
+    for variant in chosen.values():
+        compiled = build(variant, card)
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= SHARED_BYTES[card]
+
+
+@pytest.mark.parametrize("flipped", [("x",), ("x", "output")], ids=["one", "both"])
+def test_softmax_of_a_transposed_array_fits(flipped):
+    assert_fit(started("softmax", (64, 1000), 1, flipped=flipped, options=False), 86)
+
+
+def test_stopping_early_gives_the_compilers_figure():
+    (variant,) = started("softmax", (64, 256), 1, flipped=["x"], options=False)
+    assert shared_bytes(variant, 86) == build(variant, 86).metadata.shared > 1024
+
+
+def every_variant(name):
+    """Each tile shape: aligned and alike, aligned and crossed, and at odd sizes."""
+    found = {}
+    for beside, power in itertools.product((1, 2, 4, 8, 16, 32), range(2, 17)):
+        shape, axis = ((8, 2**power), 1) if beside == 1 else ((2**power, beside), 0)
+        odd = tuple(size - (size > 2) for size in shape)
+        for layout, variants_found in enumerate(
+            [
+                started(name, shape, axis, dtype="bfloat16", options=False),
+                started(name, shape, axis, flipped=ALL_BUT_X),
+                started(name, odd, axis, dtype="float16"),
+            ]
+        ):
+            for variant in variants_found:
+                found.setdefault((variant.kernel, variant.constants, layout), variant)
+    return found.values()
+
+
+def worst_variants(name):
+    """The largest tiles, with the other arrays lying across x, so that layouts must change."""
+    entries = REACH[name].whole
+    found = started(name, (min(entries, 16_384) // 32, 64), 0, flipped=ALL_BUT_X)[:1]
+    if entries > 16_384:
+        found += started(name, (8, entries), 1, dtype="bfloat16", flipped=ALL_BUT_X)
+    return found
+
+
+def pytest_generate_tests(metafunc):
+    if "name" in metafunc.fixturenames:
+        # The other operations start the same kernels as these, with other flags.
+        few = ["softmax", "softmax_grad", "score", "score_grad", "kl", "kl_grad", "keep_mask"]
+        metafunc.parametrize(
+            "name", sorted(KERNELS) if metafunc.config.getoption("--full") else few
+        )
 
 
 @cards
-def test_short_rows_on_a_leading_axis(card):
-    compiler, x = Compiler(card), blank(7, 10, 1000)
-    rows, stats = (x, 1, 0.5, None), blank(7, 3, 1000)
-    compiler.normalise(*rows, False, stats, x)
-    compiler.normalise_gradient(*rows, False, stats, x, x)
-    compiler.label_loss(x, 1, blank(7, 1000, dtype=torch.int64), -100, True, stats, blank())
-    stream = Stream(Words(1, 0), Words(0, 0), False)
-    compiler.draw(*rows, None, stream, blank(7, 1000, 1, dtype=torch.int64))
-    assert {score.total_loss, draw.draw} <= set(compiler.built)
+def test_tiles_fit_in_shared_memory(card, name, pytestconfig):
+    assert_fit((every_variant if pytestconfig.getoption("--full") else worst_variants)(name), card)
 
 
-@cards
+@pytest.mark.parametrize("card", [80, 90], ids="sm_{}".format)
 def test_aligned_rows_move_sixteen_bytes_at_a_time(card):
-    compiler, x = Compiler(card), blank(2**20, 4096, dtype=torch.bfloat16)
-    compiler.normalise(x, 1, None, None, False, None, x)
-    ptx = compiler.built[normalise.normalise]
+    (variant,) = started("softmax", (64, 4096), 1, dtype="bfloat16", options=False)
+    ptx = build(variant, card).asm["ptx"]
     assert ptx.count("ld.global") == ptx.count("ld.global.v4") > 0
     assert ptx.count("st.global") == ptx.count("st.global.v4") > 0
+
+
+def test_kl_keeps_the_rounding_error_of_a_difference():
+    """Reordered, the two-sum would be 0. It must reach the optimised code as it was written."""
+    (variant,) = started("kl", (8, 256), 1, options=False)
+    code = build(variant, 90).asm["llir"]
+    assert not re.search(r"= f(add|sub|mul) (fast|reassoc)", code)
+    steps = {
+        result: operands
+        for result, *operands in re.findall(r"(%\w+) = f(add|sub) [^%\n]*(%\w+), (%\w+)", code)
+    }
+    # b_part = a - (a - b)
+    assert any(
+        kind == "sub" and steps.get(b, [])[:2] == ["sub", a] for kind, a, b in steps.values()
+    )

@@ -6,10 +6,12 @@ import pytest
 import stream
 import test_accuracy
 import test_gradients
+from comparing import agreed, defined
 from harness import NO_DRAW, assert_close, f32, normal
 from numpy import inf, nan
 
 import logitkit as lk
+from logitkit._core.operation import TABLE
 from logitkit._kernels.triton import tiling
 
 pytestmark = pytest.mark.needs("default")
@@ -102,3 +104,99 @@ def test_a_nan_in_an_unlikely_block_spoils_the_draw(backend, limits):
             backend.run(lk.sample, x, seed=0, **limits)
     else:
         assert backend.run(lk.sample, x, seed=0, **limits) == NO_DRAW
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_several_draws_on_any_axis(backend, axis):
+    x = normal(3, 4, 5)
+    options = {"axis": axis, "seed": 3, "num_samples": 3, "min_p": 0.01}
+    assert np.array_equal(backend.run(lk.sample, x, **options), lk.sample(x, **options))
+
+
+def hard_operands(length):
+    """`special_rows`, whole or in parts, then a cold row and one with a NaN temperature."""
+    columns = [1, 2, 3, 16, 40, 50, 66] if length < LENGTH else slice(None)
+    x = np.concatenate([special_rows(), normal(4, LENGTH)])[:, columns]
+    x[7] = np.maximum(x[7], -1e30)  # Whether a sum of both signs overflows depends on its order.
+    temperature = f32([0.5, 2, 1, 0.5, 1.5, 1, 1, 1, 0, nan, 0.7, 1])[:, None]
+    return {"x": x, "temperature": temperature, "where": np.arange(length)[None] != 0}
+
+
+lengths = pytest.mark.parametrize("length", [7, LENGTH], ids=["whole", "parts"])
+UPSTREAM = np.linspace(0.5, 2, 12, dtype="float32")[:, None]
+
+
+@lengths
+@pytest.mark.parametrize("name", ["softmax_grad", "log_softmax_grad", "softmax_output_grad"])
+def test_softmax_gradients_follow_the_definition(backend, name, length):
+    """From the definition's forward results, as after a forward kernel that failed."""
+    given = hard_operands(length)
+    saved = defined("log_softmax" if "log" in name else "softmax", given)
+    given |= {"stats": saved["stats"], "grad_output": normal(12, length, scale=1, seed=2)}
+    if name == "softmax_output_grad":
+        given["x"] = saved["output"]
+    found = agreed(backend, name, given, atol=2e-6)
+    if name != "log_softmax_grad":  # The confident row is far below that tolerance.
+        agreed(backend, name, {k: v[4:5] if len(v) > 1 else v for k, v in given.items()})
+    if "grad_temperature" in found:
+        alone = agreed(backend, name, given, ["grad_temperature"], atol=2e-6)
+        assert_close(alone["grad_temperature"], found["grad_temperature"], rtol=0)
+
+
+@lengths
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
+def test_every_score_and_gradient_follows_the_definition(backend, weighted, length):
+    given = hard_operands(length)
+    targets = np.abs(normal(12, length, seed=3)) * (given["x"] > -1e30) * given["where"]
+    targets[3], targets[10] = 1, 0  # Weight on dead classes, and a row to skip.
+    labels = np.array([4, 2, 1, 3, 5 if length == 7 else 50, 1, -100, 4, 1, 1, 1, length])[:, None]
+    given |= {"labels": labels, "targets": f32(targets / length)}
+    if weighted:
+        given["class_weight"] = f32(np.arange(length) % 3)[None] / 2
+    want = [name for name in TABLE["score"].results if name != "logsumexp"]
+    saved = agreed(backend, "score", given | {"ignore_index": -100}, want)
+    names = ("log_prob", "entropy", "mean_log_prob", "target_log_prob")
+    upstream = {f"grad_{name}": UPSTREAM * (at + 1) for at, name in enumerate(names)}
+    agreed(backend, "score_grad", given | saved | upstream, atol=2e-5)
+    confident = {k: v[4:5] if len(v) > 1 else v for k, v in (given | saved).items()}
+    for name in names[:2]:
+        agreed(backend, "score_grad", confident | {f"grad_{name}": UPSTREAM[:1]})
+
+
+@lengths
+def test_logsumexp_follows_the_definition(backend, length):
+    given = hard_operands(length) | {"temperature": None}
+    saved = agreed(backend, "logsumexp", given)
+    agreed(backend, "logsumexp_grad", given | saved | {"grad_logsumexp": UPSTREAM})
+
+
+def test_the_gradient_of_a_block_of_classes(backend):
+    x, labels = normal(3, LENGTH), np.array([[2], [30], [60]])
+    stats = agreed(backend, "score", {"x": x, "labels": labels}, ["log_prob", "stats"])["stats"]
+    block = {"x": x[:, 20:40], "labels": labels - 20, "stats": stats, "grad_log_prob": UPSTREAM[:3]}
+    expected = UPSTREAM[:3] * ((np.arange(LENGTH) == labels) - oracle.softmax(x).astype(float))
+    assert_close(agreed(backend, "score_grad", block)["grad_x"], expected[:, 20:40], rtol=1e-5)
+
+
+@lengths
+def test_kl_and_its_gradients_follow_the_definition(backend, length):
+    given = hard_operands(length)
+    given["q"] = given["x"] + normal(12, length, scale=1.5, seed=4)
+    given["q"][3], given["q"][7, 2], given["q"][10, 4] = 0, -3e38, -inf
+    given["q"][1, 4] = inf
+    agreed(backend, "kl", given, ["kl"])
+    saved = agreed(backend, "kl", given, ["stats"], atol=2e-6)
+    given |= saved | {"grad_kl": UPSTREAM}
+    agreed(backend, "kl_grad", given, atol=2e-6)
+    agreed(backend, "kl_grad", {k: v[4:5] if len(v) > 1 else v for k, v in given.items()})
+
+
+@lengths
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_a_small_kl_is_accurate_under_an_offset(backend, temperature, length):
+    p = normal(6, length, scale=1)
+    p[5, 3] = 20
+    moves = f32([3e-5, 3e-5, 1e-3, 0.1, 2, 0.2])[:, None] * normal(6, length, scale=1, seed=1)
+    q = p + moves + f32([0, 50, -1000, 3, 0.3, 50])[:, None]
+    expected = oracle.kl_divergence(p, q, temperature=temperature)
+    assert_close(backend.run(lk.kl_divergence, p, q, temperature=temperature), expected, rtol=1e-5)

@@ -3,24 +3,29 @@
 import functools
 import importlib.util
 import os
-import subprocess
-from typing import TYPE_CHECKING, Any
+import warnings
+from typing import TYPE_CHECKING
 
-from ..launched import Launched, Launcher
+from .. import Launcher
 
 if TYPE_CHECKING:
     from .plan import Memory
 
 SETTING = "LOGITKIT_TRITON"
+KERNELS = frozenset(
+    (
+        *("softmax", "softmax_grad", "softmax_output_grad", "log_softmax", "log_softmax_grad"),
+        *("score", "score_grad", "label_loss", "label_loss_grad", "kl", "kl_grad"),
+        *("keep_mask", "draw"),
+    )
+)
 _OLDEST_TRITON = (3, 6)
 _OLDEST_CARD = 80
 
 
-def allowed(by_default: bool) -> bool:
-    """The kernels are a library's default once its whole suite has passed with them on a card."""
-    setting = os.environ.get(SETTING)
-    wanted = setting != "0" if by_default else setting == "1"
-    return wanted and os.environ.get("TRITON_INTERPRET") != "1"
+def allowed() -> bool:
+    """Whether arrays on a card may use the kernels."""
+    return os.environ.get(SETTING) != "0" and os.environ.get("TRITON_INTERPRET") != "1"
 
 
 def interpreted() -> bool:
@@ -29,34 +34,41 @@ def interpreted() -> bool:
 
 
 @functools.cache
-def runs_on(memory: "Memory", device: int) -> bool:
-    if importlib.util.find_spec("triton") is None:
-        return False
+def launcher_for(memory: "Memory", device: int) -> Launcher | None:
+    """None where the kernels cannot run, with a warning if Triton is there but at fault."""
+    try:
+        if importlib.util.find_spec("triton") is None or not _runs_on(memory, device):
+            return None
+        from .launcher import TritonLauncher
+    except Exception as error:
+        # PyTorch installs Triton even where it cannot start, as on an image with no C compiler.
+        _warn_once(f"{type(error).__name__}: {error}")
+        return None
+    return TritonLauncher(memory, KERNELS)
+
+
+def _runs_on(memory: "Memory", device: int) -> bool:
     import triton
 
     if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
-        return False
-    try:
-        with memory.on(device):
-            target = triton.runtime.driver.active.get_current_target()
-    except (ImportError, RuntimeError, subprocess.CalledProcessError):
-        # PyTorch installs Triton even where it cannot start, as on an image with no C compiler.
-        return False
+        oldest = ".".join(map(str, _OLDEST_TRITON))
+        raise ImportError(f"it is version {triton.__version__}, and {oldest} is the oldest to work")
+    if interpreted():
+        return True
+    with memory.on(device):
+        target = triton.runtime.driver.active.get_current_target()
     return target.backend == "cuda" and target.arch >= _OLDEST_CARD
 
 
-class OnTriton(Launched):
-    """Runs the Triton kernels, which it imports on first use."""
+_warned: list[str] = []
 
-    @property
-    def name(self) -> str:
-        return "triton"
 
-    def __init__(self, memory: "Memory", library: Any) -> None:
-        self.memory, self.library = memory, library
-
-    @functools.cached_property
-    def launcher(self) -> Launcher:  # type: ignore[override]
-        from .launcher import TritonLauncher
-
-        return TritonLauncher(self.memory)
+def _warn_once(cause: str) -> None:
+    if not _warned:
+        _warned.append(cause)
+        warnings.warn(
+            f"Triton cannot start ({cause}), so logitkit runs on its slower definitions; "
+            f"set {SETTING}=0 to choose them without this warning",
+            RuntimeWarning,
+            stacklevel=3,
+        )

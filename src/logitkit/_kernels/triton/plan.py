@@ -15,7 +15,8 @@ import numpy as np
 import triton
 from triton.compiler import ASTSource
 
-from ..._types import Array, DType
+from ..._core.types import Array, DType
+from .. import KernelFailure
 from .tiling import Tiling
 
 Layout = tuple[DType, tuple[int, ...], tuple[int, ...]]
@@ -28,6 +29,9 @@ _TYPES = {"bool": "u8", "bfloat16": "bf16"} | {
     for kind, short in (("float", "fp"), ("int", "i"), ("uint", "u"))
     for bits in (8, 16, 32, 64)
 }
+
+# Why each plan that could not start, and each variant that could not be compiled, failed.
+_failures: dict[Hashable, str] = {}
 
 
 class Memory(Hashable, Protocol):
@@ -65,11 +69,28 @@ def launch(
     """
     values, kinds = describe(memory, operands)
     device = memory.device(operands[0])
+    key = kernel, device, tiling, axis, kinds, flags
+    if _failures and key in _failures:
+        raise KernelFailure(_failures[key])
     with memory.on(device):
-        plan, start = _prepared(kernel, device, tiling, axis, kinds, flags)
+        plan, start = _prepared(*key)
         pairs = zip(values, plan.strides, strict=True)
         arguments = [None if value is None else (value, *strides) for value, strides in pairs]
-        start(plan.extent, *arguments, *plan.constants, stream=memory.stream(device))
+        try:
+            start(plan.extent, *arguments, *plan.constants, stream=memory.stream(device))
+        except Exception as error:
+            raise _failed(key, kernel, error) from error
+
+
+def _failed(key: Hashable, kernel: Any, error: Exception) -> KernelFailure:
+    _failures[key] = cause = f"{type(error).__name__}: {error}"
+    warnings.warn(
+        f"logitkit's Triton kernel {kernel.fn.__name__} failed ({cause}), so calls like this one "
+        "run on the slower definitions",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return KernelFailure(cause)
 
 
 def describe(memory: Memory, operands: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
@@ -95,8 +116,14 @@ def _prepared(
     plan = make_plan(tiling, axis, kinds, flags)
     if INTERPRETED:
         return plan, functools.partial(_interpret, kernel[plan.programs,])
-    compiled = _loaded(kernel, plan.slots, plan.constants, tiling.warps, device)
-    return plan, compiled[plan.programs, 1, 1]
+    variant = kernel, plan.slots, plan.constants, tiling.warps, device
+    if variant in _failures:
+        raise KernelFailure(_failures[variant])
+    try:
+        # Indexing loads the code, and refuses it if the card has too little shared memory.
+        return plan, _compiled(*variant)[plan.programs, 1, 1]
+    except Exception as error:
+        raise _failed(variant, kernel, error) from error
 
 
 def _interpret(kernel: Any, *arguments: Any, stream: int) -> None:
@@ -105,12 +132,20 @@ def _interpret(kernel: Any, *arguments: Any, stream: int) -> None:
 
 
 @functools.cache
-def _loaded(kernel: Any, slots: Any, constants: Any, warps: int, device: int) -> Any:
+def _compiled(kernel: Any, slots: Any, constants: Any, warps: int, device: int) -> Any:
     """Compiled code belongs to the device that first runs it."""
     return build(kernel, slots, constants, warps, triton.runtime.driver.active.get_current_target())
 
 
 def build(kernel: Any, slots: Any, constants: Any, warps: int, target: Any) -> Any:
+    return triton.compile(source_of(kernel, slots, constants), target, options_for(warps))
+
+
+def options_for(warps: int) -> dict[str, Any]:
+    return {"num_warps": warps, "enable_fp_fusion": True, "sanitize_overflow": False}
+
+
+def source_of(kernel: Any, slots: Any, constants: Any) -> Any:
     fixed: dict[tuple[int, ...], Any]
     fixed = {(len(slots) + at,): value for at, value in enumerate(constants)}
     hints = {}
@@ -125,10 +160,7 @@ def build(kernel: Any, slots: Any, constants: Any, warps: int, target: Any) -> A
         return slot.type
 
     types = (*declared(slots, ()), *["constexpr"] * len(constants))
-    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), fixed, hints)
-    return triton.compile(
-        source, target, {"num_warps": warps, "enable_fp_fusion": True, "sanitize_overflow": False}
-    )
+    return ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), fixed, hints)
 
 
 def make_plan(tiling: Tiling, axis: int, kinds: Any, flags: Any) -> Plan:
@@ -144,9 +176,9 @@ def make_plan(tiling: Tiling, axis: int, kinds: Any, flags: Any) -> Plan:
         strides[at] = own[axis], *batch
         # Only an array with many values a row is worth a variant for its alignment.
         wide = own[axis] != 0
-        pointer = f"*{_TYPES[str(dtype).removeprefix('torch.')]}"
+        name = str(dtype).removeprefix("torch.")
         slots[at] = (
-            Slot(pointer, _VECTOR_BYTES if wide and aligned else None),
+            Slot(f"*{_TYPES.get(name, name)}", _VECTOR_BYTES if wide and aligned else None),
             *(_integer(stride, wide, wide) for stride in strides[at]),
         )
     across = strides[0][1] == 1

@@ -1,154 +1,326 @@
-"""The per-row scores that losses are made of, their gradient, and sums of them."""
+"""The per-row scores that losses are made of, their gradient, and sums of them.
+
+`_definitions/score.py` has the formulas. Every sum here is over z relative to the maximum of what
+is summed, so the summaries of a row's parts merge as if each part were one entry.
+"""
 
 import triton
 import triton.language as tl
 
 from .shift import (
-    DEPTH,
-    EXCESS,
-    LIVE,
-    PEAK,
-    is_frozen,
+    CONFIDENT,
+    LOG2_E,
+    ROW_MAX,
+    SUM_EXP_M1,
+    exp_shifted,
+    is_saturated,
+    live_logits,
     log1p,
-    logits,
-    mass,
+    nan_where,
+    origin,
     reciprocal,
     scale_of,
     shift,
-    spoiled,
     summarise,
+    temperature_gradient,
 )
-from .tiles import INF, Operand, Tile, Values, get, locate, moved, put, read, row_sum, write
+from .tiles import INF, Operand, Tile, Values, get, locate, moved, put, read, reduce_sum, write
 
-# Shifted logits are added in this unit, in which their sum cannot overflow.
-_DEPTH_UNIT = tl.constexpr(2.0**64)
+_AT_LABEL = tl.constexpr(2)  # The last column of `stats`.
+
+# The later sections of an array of summaries. `_MEAN` and `_TARGET` start three each.
+_MOMENT, _LIVE, _MEAN, _TARGET, _TARGET_SUM, _TARGET_MIN = map(tl.constexpr, (2, 3, 4, 7, 10, 11))
+SECTIONS = 12
+
+
+@triton.jit
+def _section(parts: Operand, tile: Tile, section: tl.constexpr) -> Values:
+    return read(parts, tile, 0.0, tile.length * section)
+
+
+@triton.jit
+def _finite_part(shifted: Values) -> Values:
+    """Safe to multiply by its exponential, as 0 * -inf is not."""
+    return tl.maximum(shifted, -(2.0**15))
+
+
+@triton.jit
+def _class_weighted(weights: Values, class_weight: Operand, tile: Tile) -> Values:
+    if class_weight is not None:
+        weights *= read(class_weight, tile, 0.0)
+    return weights
+
+
+@triton.jit
+def _weighted_sums(
+    weights: Values, parts: Operand, SECTION: tl.constexpr, tile: Tile, shifted: Values,
+    on_max: Values, SHAPE: tl.constexpr,
+) -> tuple[Values, Values, Values]:  # fmt: skip
+    """sum(w z), and the sums of w off and on the maxima: of `weights`, or else of `parts`."""
+    if parts is None:
+        inner, rest, top = 0.0, 0.0, weights
+    else:
+        inner, rest = _section(parts, tile, SECTION), _section(parts, tile, SECTION + 1)
+        top = _section(parts, tile, SECTION + 2)
+        weights = rest + top
+    terms = tl.where((shifted == -INF) & (weights <= 0), 0.0, weights * shifted)
+    return (
+        reduce_sum(inner + terms, SHAPE),
+        reduce_sum(rest + tl.where(on_max, 0.0, top), SHAPE),
+        reduce_sum(tl.where(on_max, top, 0.0), SHAPE),
+    )
 
 
 @triton.jit
 def _summary(
-    x: Operand, where: Operand, parts: Operand, tile: Tile, scale: Values,
-    MEAN: tl.constexpr, SHAPE: tl.constexpr,
-) -> tuple[Values, Values, Values, Values]:  # fmt: skip
-    """Summarise logits, or the summaries of their `parts` if given.
+    x: Operand, where: Operand, targets: Operand, class_weight: Operand, unit: Operand,
+    parts: Operand, tile: Tile, scale: Values,
+    ENTROPY: tl.constexpr, MEAN: tl.constexpr, SHAPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Summarise logits, or the summaries of their `parts` if given: one value for each section.
 
-    For the `MEAN`, also count the live entries and add up their shifted logits.
+    The mean's z are multiplied by `unit`, which keeps their sum from overflowing.
     """
     if parts is None:
-        values = logits(x, where, tile)
-        peak, excess = summarise(values, 0.0, scale, SHAPE)
+        values, extra = live_logits(x, where, tile), 0.0
     else:
-        values, extra = read(parts, tile, -INF), read(parts, tile, 0.0, EXCESS * tile.length)
-        peak, excess = summarise(values, extra, scale, SHAPE)
-    live, depth = get(None, tile), get(None, tile)
+        values, extra = read(parts, tile, -INF), _section(parts, tile, SUM_EXP_M1)
+    row_max, sum_exp_m1 = summarise(values, extra, scale, SHAPE)
+    zero = get(None, tile)
+    moment, live, target_sum, target_min = zero, zero, zero, zero
+    mean, target = (zero, zero, zero), (zero, zero, zero)
+    if ENTROPY or (MEAN or targets is not None):
+        shifted, on_max = shift(values, row_max, scale), values == origin(row_max)
+    if ENTROPY:  # sum(exp(z) z)
+        terms = _finite_part(shifted)
+        if parts is not None:
+            terms = terms * (1 + extra) + _section(parts, tile, _MOMENT)
+        moment = reduce_sum(exp_shifted(values, row_max, scale) * terms, SHAPE)
     if MEAN:
-        depths = tl.where(values == -INF, 0.0, shift(values, peak, scale) * (1 / _DEPTH_UNIT))
         if parts is None:
             counts = (values != -INF).to(tl.float32)
+            weights = _class_weighted(counts, class_weight, tile)
         else:
-            counts = read(parts, tile, 0.0, LIVE * tile.length)
-            depths = depths * counts + read(parts, tile, 0.0, DEPTH * tile.length)
-        live, depth = row_sum(counts, SHAPE), row_sum(depths, SHAPE)
-    return peak, excess, live, depth
+            counts, weights = _section(parts, tile, _LIVE), 0.0
+        live = reduce_sum(counts, SHAPE)
+        mean = _weighted_sums(weights, parts, _MEAN, tile, shifted * get(unit, tile), on_max, SHAPE)
+    if targets is not None:
+        if parts is None:
+            given = read(targets, tile, 0.0)
+            least, weights = given, _class_weighted(given, class_weight, tile)
+        else:
+            given, least = _section(parts, tile, _TARGET_SUM), _section(parts, tile, _TARGET_MIN)
+            weights = 0.0
+        target_sum = reduce_sum(given, SHAPE)
+        target_min = tl.min(tl.where(least < 0, least, 0.0), 1, keep_dims=True)
+        target = _weighted_sums(weights, parts, _TARGET, tile, shifted, on_max, SHAPE)
+    return row_max, sum_exp_m1, moment, live, mean, target, target_sum, target_min
 
 
 @triton.jit
-def summarise_parts(
-    extent: tl.tuple, x: Operand, temperature: Operand, where: Operand, parts: Operand,
-    out: Operand, MEAN: tl.constexpr, SHAPE: tl.constexpr,
+def score_parts(
+    extent: tl.tuple, x: Operand, temperature: Operand, where: Operand,
+    targets: Operand, class_weight: Operand, unit: Operand, parts: Operand, out: Operand,
+    ENTROPY: tl.constexpr, MEAN: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, count = locate(extent, SHAPE), extent[1]
-    summary = _summary(x, where, parts, tile, scale_of(temperature, tile), MEAN, SHAPE)
-    for section in tl.static_range(4 if MEAN else 2):
-        put(out, tile, summary[section], section * count + tile.part)
+    scale = scale_of(temperature, tile)
+    row_max, sum_exp_m1, moment, live, mean, target, target_sum, target_min = _summary(
+        x, where, targets, class_weight, unit, parts, tile, scale, ENTROPY, MEAN, SHAPE
+    )
+    put(out, tile, row_max, count * ROW_MAX + tile.part)
+    put(out, tile, sum_exp_m1, count * SUM_EXP_M1 + tile.part)
+    if ENTROPY:
+        put(out, tile, moment, count * _MOMENT + tile.part)
+    if MEAN:
+        put(out, tile, live, count * _LIVE + tile.part)
+        for at in tl.static_range(3):
+            put(out, tile, mean[at], count * (_MEAN + at) + tile.part)
+    if targets is not None:
+        put(out, tile, target_sum, count * _TARGET_SUM + tile.part)
+        put(out, tile, target_min, count * _TARGET_MIN + tile.part)
+        for at in tl.static_range(3):
+            put(out, tile, target[at], count * (_TARGET + at) + tile.part)
 
 
 @triton.jit
 def _labelled(
-    x: Operand, where: Operand, labels: Operand, skip: Operand, classes: Values, tile: Tile
-) -> tuple[Values, Values, Values]:
-    """Each row's label, whether it skips the row, and its logit: NaN if it is no class."""
-    if labels is None:
-        label = tl.full(tile.rows.shape, -1, tl.int64)
-        skipped, logit = label == 0, get(None, tile)
-    else:
+    x: Operand, where: Operand, labels: Operand, ignore_index: Operand, classes: Values, tile: Tile
+) -> tuple[Values, Values]:
+    """Whether each row's label skips it, and the label's logit: NaN if it is no class."""
+    skipped, logit = tile.rows < 0, get(None, tile)
+    if labels is not None:
         label = get(labels, tile, 0, tl.int64)
-        skipped, known = label == skip[0], (label >= 0) & (label < classes)
-        logit = spoiled(logits(x, where, moved(tile, label, known)), ~known)
-    return label, skipped, logit
+        known = (label >= 0) & (label < classes)
+        logit = nan_where(~known, live_logits(x, where, moved(tile, label, known)))
+        if ignore_index is not None:
+            skipped = label == ignore_index[0]
+    return skipped, logit
+
+
+@triton.jit
+def _put_weighted(
+    log_prob: Operand, stats: Operand, tile: Tile, skipped: Values,
+    total: Values, share: Values, rest: Values, top: Values,
+) -> None:  # fmt: skip
+    """A weighted sum of log-probabilities, and what its gradient needs. At -inf it has none."""
+    put(log_prob, tile, tl.where(skipped, 0.0, total))
+    constant = skipped | (total == -INF)
+    put(stats, tile, tl.where(constant, 0.0, share), 0)
+    put(stats, tile, tl.where(constant, 0.0, rest * share), 1)
+    put(stats, tile, tl.where(constant, 0.0, top * share), 2)
 
 
 @triton.jit
 def score(
-    extent: tl.tuple, x: Operand, temperature: Operand, where: Operand, parts: Operand,
-    labels: Operand, skip: Operand, classes: Operand, stats: Operand,
-    log_prob: Operand, logsumexp: Operand, mean: Operand, counted: Operand, SHAPE: tl.constexpr,
+    extent: tl.tuple, x: Operand, temperature: Operand, where: Operand,
+    targets: Operand, class_weight: Operand, unit: Operand, parts: Operand,
+    labels: Operand, ignore_index: Operand, classes: Operand,
+    log_prob: Operand, logsumexp: Operand, entropy: Operand,
+    mean_log_prob: Operand, target_log_prob: Operand,
+    target_sum: Operand, target_weight: Operand, target_min: Operand,
+    stats: Operand, mean_shifted: Operand, mean_stats: Operand, target_stats: Operand,
+    counted: Operand,
+    ENTROPY: tl.constexpr, MEAN: tl.constexpr, SAVE_LABEL: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate(extent, SHAPE)
     scale = scale_of(temperature, tile)
-    peak, excess, live, depth = _summary(x, where, parts, tile, scale, mean is not None, SHAPE)
-    _, skipped, logit = _labelled(x, where, labels, skip, classes[0], tile)
-    excess = spoiled(excess, logit != logit)
-    peak, log_total = spoiled(peak, excess != excess), log1p(excess)
-    if mean is not None:
-        average = depth * reciprocal(tl.maximum(live, 1.0)) * _DEPTH_UNIT - log_total
-        live = tl.where(average == -INF, 0.0, live)
-        put(mean, tile, tl.where(skipped, 0.0, average))
-    put(log_prob, tile, tl.where(skipped, 0.0, shift(logit, peak, scale) - log_total))
-    put(logsumexp, tile, tl.where(skipped, 0.0, peak + log_total))
+    row_max, sum_exp_m1, moment, live, mean, target, total, least = _summary(
+        x, where, targets, class_weight, unit, parts, tile, scale, ENTROPY, MEAN, SHAPE
+    )
+    skipped, logit = _labelled(x, where, labels, ignore_index, classes[0], tile)
+    sum_exp_m1 = nan_where(logit != logit, sum_exp_m1)
+    row_max, log_total = nan_where(sum_exp_m1 != sum_exp_m1, row_max), log1p(sum_exp_m1)
+
+    if targets is not None:
+        skipped |= (total == 0) & (least == 0)
+        weight, one = target[1] + target[2], tl.full(tile.rows.shape, 1, tl.float32)
+        put(target_sum, tile, tl.where(skipped, 0.0, total))
+        put(target_weight, tile, tl.where(skipped, 0.0, weight))
+        put(target_min, tile, tl.where(skipped, 0.0, least))
+        value = target[0] - weight * log_total
+        _put_weighted(
+            target_log_prob, target_stats, tile, skipped, value, one, target[1], target[2]
+        )
+    if MEAN:
+        live = tl.maximum(live, 1.0)
+        share, weight = reciprocal(live), tl.div_rn(mean[1] + mean[2], live)
+        value = mean[0] * tl.div_rn(share, get(unit, tile)) - weight * log_total
+        _put_weighted(mean_log_prob, mean_stats, tile, skipped, value, share, mean[1], mean[2])
+    if ENTROPY:
+        expected = tl.div_rn(moment, 1 + sum_exp_m1)
+        put(mean_shifted, tile, tl.where(skipped, 0.0, expected))
+        put(entropy, tile, tl.where(skipped, 0.0, log_total - expected))
+    at_label = get(None, tile)
+    if labels is not None and log_prob is not None:
+        at_label = tl.where(skipped, 0.0, shift(logit, row_max, scale))
+    put(log_prob, tile, tl.where(skipped, 0.0, at_label - log_total))
+    put(logsumexp, tile, tl.where(skipped, 0.0, row_max + log_total))
     put(counted, tile, tl.where(skipped, 0.0, 1.0))
-    put(stats, tile, peak, PEAK)
-    put(stats, tile, excess, EXCESS)
-    put(stats, tile, live, LIVE)
+    put(stats, tile, tl.where(skipped, -INF, row_max), ROW_MAX)
+    put(stats, tile, tl.where(skipped, 0.0, sum_exp_m1), SUM_EXP_M1)
+    if SAVE_LABEL:
+        put(stats, tile, at_label, _AT_LABEL)
+
+
+# With p = exp(z) / (1 + E), d log p[j] / dz[i] = [i = j] - p[i]. So each score adds to grad_z:
+#
+#     log_prob         g ([i = label] - p)       where 1 - p is E / (1 + E) at the maximum
+#     logsumexp        g p
+#     entropy          g p (sum(p z) - z)
+#     sum(w log p)     g (w - p sum(w))          = g (top E - rest) / (1 + E) at a confident maximum
+#
+# `top` and `rest` are the saved sums of w on and off the maximum. A saturated row keeps only
+# logsumexp's term. Nothing is summed here, so x may be any block of a row's classes.
 
 
 @triton.jit
-def score_gradient(
-    extent: tl.tuple, x: Operand, temperature: Operand, where: Operand,
-    labels: Operand, skip: Operand, stats: Operand,
-    log_prob: Operand, logsumexp: Operand, mean: Operand, factor: Operand, out: Operand,
-    SHAPE: tl.constexpr,
+def _weighted_gradient(
+    weights: Values, stats: Operand, g: Values, tile: Tile,
+    shifted: Values, exps: Values, sum_exp_m1: Values, share: Values,
+) -> Values:  # fmt: skip
+    each, rest, top = get(stats, tile, 0) * g, get(stats, tile, 1) * g, get(stats, tile, 2) * g
+    gradient = tl.where(shifted == -INF, 0.0, each * weights) - exps * ((rest + top) * share)
+    confident = (shifted == 0) & (sum_exp_m1 < CONFIDENT - 1)
+    return tl.where(confident, (top * sum_exp_m1 - rest) * share, gradient)
+
+
+@triton.jit
+def score_grad(
+    extent: tl.tuple, x: Operand, temperature: Operand, where: Operand, stats: Operand,
+    labels: Operand, targets: Operand, class_weight: Operand,
+    mean_shifted: Operand, mean_stats: Operand, target_stats: Operand,
+    grad_log_prob: Operand, factor: Operand, grad_logsumexp: Operand, grad_entropy: Operand,
+    grad_mean_log_prob: Operand, grad_target_log_prob: Operand,
+    grad_x: Operand, grad_temperature: Operand, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`factor` multiplies `grad_log_prob`."""
     tile = locate(extent, SHAPE)
-    values, scale = logits(x, where, tile), scale_of(temperature, tile)
-    peak, excess, live = get(stats, tile, PEAK), get(stats, tile, EXCESS), get(stats, tile, LIVE)
-    label, skipped, logit = _labelled(x, where, labels, skip, tile.length, tile)
-    frozen, share = is_frozen(peak, scale), reciprocal(1 + excess)
+    values, scale = live_logits(x, where, tile), scale_of(temperature, tile)
+    row_max, sum_exp_m1 = get(stats, tile, ROW_MAX), get(stats, tile, SUM_EXP_M1)
+    shifted, exps = shift(values, row_max, scale), exp_shifted(values, row_max, scale)
+    saturated, share = is_saturated(row_max, scale), reciprocal(1 + sum_exp_m1)
 
-    # The upstream gradient of each score. One that is -inf, or cannot move, passes none on.
-    of_label = get(log_prob, tile) * get(factor, tile)
-    of_label = tl.where(frozen | (shift(logit, peak, scale) == -INF), 0.0, of_label)
-    of_mean = tl.where(frozen | (live == 0), 0.0, get(mean, tile))
-    of_total = get(logsumexp, tile) - of_mean
+    of_total = get(grad_logsumexp, tile)
+    if grad_log_prob is not None and labels is not None:
+        at_label, g = get(stats, tile, _AT_LABEL), get(grad_log_prob, tile)
+        if factor is not None:
+            g *= get(factor, tile)
+        g = tl.where(saturated | (at_label == -INF), 0.0, g)
+        p = tl.exp2(at_label * LOG2_E) * share
+        on_label = g * tl.where(at_label == 0, sum_exp_m1 * share, 1 - p) + of_total * p
+        chosen = tile.columns == get(labels, tile, 0, tl.int64)
+        gradient = tl.where(chosen, on_label, exps * ((of_total - g) * share))
+    else:
+        gradient = exps * (of_total * share)
+    if grad_entropy is not None and mean_shifted is not None:
+        g = tl.where(saturated, 0.0, get(grad_entropy, tile) * share)
+        gradient += exps * (get(mean_shifted, tile) - _finite_part(shifted)) * g
+    if grad_mean_log_prob is not None and mean_stats is not None:
+        g = tl.where(saturated, 0.0, get(grad_mean_log_prob, tile))
+        weights = _class_weighted(tl.full(values.shape, 1, tl.float32), class_weight, tile)
+        gradient += _weighted_gradient(
+            weights, mean_stats, g, tile, shifted, exps, sum_exp_m1, share
+        )
+    if grad_target_log_prob is not None and target_stats is not None:
+        g = tl.where(saturated, 0.0, get(grad_target_log_prob, tile))
+        weights = _class_weighted(read(targets, tile, 0.0), class_weight, tile)
+        gradient += _weighted_gradient(
+            weights, target_stats, g, tile, shifted, exps, sum_exp_m1, share
+        )
 
-    gradient = mass(values, peak, scale) * ((of_total - of_label) * share)
-    if labels is not None:
-        p = mass(logit, peak, scale) * share
-        at_label = of_label * tl.where(logit == peak, excess * share, 1 - p) + of_total * p
-        gradient = tl.where(tile.columns == label, at_label, gradient)
-    if mean is not None:
-        gradient += of_mean / tl.maximum(live, 1.0)
     gradient *= tl.where(scale == INF, 1.0, scale)
-    write(out, tile, tl.where(skipped | (values == -INF), 0.0, gradient))
+    gradient = tl.where((row_max == -INF) | (values == -INF), 0.0, gradient)
+    write(grad_x, tile, gradient)
+    if grad_temperature is not None:
+        put(grad_temperature, tile, temperature_gradient(gradient, shifted, SHAPE), tile.part)
+
+
+@triton.jit
+def _add(terms: Operand, sums: Operand, tile: Tile, SHAPE: tl.constexpr) -> None:
+    if terms is not None:
+        put(sums, tile, reduce_sum(read(terms, tile, 0.0), SHAPE), tile.part)
 
 
 @triton.jit
 def add_parts(
-    extent: tl.tuple, first: Operand, second: Operand, first_out: Operand, second_out: Operand,
-    SHAPE: tl.constexpr,
+    extent: tl.tuple, first: Operand, second: Operand, third: Operand,
+    first_sums: Operand, second_sums: Operand, third_sums: Operand, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate(extent, SHAPE)
-    put(first_out, tile, row_sum(read(first, tile, 0.0), SHAPE), tile.part)
-    put(second_out, tile, row_sum(read(second, tile, 0.0), SHAPE), tile.part)
+    _add(first, first_sums, tile, SHAPE)
+    _add(second, second_sums, tile, SHAPE)
+    _add(third, third_sums, tile, SHAPE)
 
 
 @triton.jit
 def total_loss(
-    extent: tl.tuple, log_probs: Operand, counted: Operand, out: Operand, factor: Operand,
+    extent: tl.tuple, log_probs: Operand, counted: Operand, loss: Operand, factor: Operand,
     MEAN: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate(extent, SHAPE)
     divisor = tl.full(tile.rows.shape, 1, tl.float32)
     if MEAN:
-        divisor = tl.maximum(row_sum(read(counted, tile, 0.0), SHAPE), divisor)
-    put(out, tile, tl.div_rn(0 - row_sum(read(log_probs, tile, 0.0), SHAPE), divisor))
+        divisor = tl.maximum(reduce_sum(read(counted, tile, 0.0), SHAPE), divisor)
+    put(loss, tile, tl.div_rn(0 - reduce_sum(read(log_probs, tile, 0.0), SHAPE), divisor))
     put(factor, tile, -reciprocal(divisor))

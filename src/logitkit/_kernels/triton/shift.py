@@ -1,4 +1,4 @@
-"""The arithmetic of a row, as `_primitives/shift.py` defines it.
+"""The arithmetic of a row, as `_definitions/shift.py` defines it.
 
 `scale` is 1 / temperature, and infinite at the limit of temperature 0.
 """
@@ -8,17 +8,19 @@ import math
 import triton
 import triton.language as tl
 
-from .tiles import INF, Operand, Tile, Values, get, read, read_flags, row_max, row_sum
+from ..._definitions import shift as definition
+from .tiles import INF, Operand, Tile, Values, get, read, read_flags, reduce_max, reduce_sum
 
-PEAK, EXCESS, LIVE, DEPTH = map(tl.constexpr, range(4))
-"""The columns of `stats`, and the sections of an array of summaries."""
+ROW_MAX, SUM_EXP_M1 = map(tl.constexpr, range(2))
+"""The first columns of `stats`, and the first sections of an array of summaries."""
 
 TINY = tl.constexpr(2.0**-126)
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
+CONFIDENT = tl.constexpr(definition.CONFIDENT)
 
 
 @triton.jit
-def logits(x: Operand, where: Operand, tile: Tile) -> Values:
+def live_logits(x: Operand, where: Operand, tile: Tile) -> Values:
     """Masked entries, and lanes past the end, are -inf."""
     values = read(x, tile, -INF)
     if where is not None:
@@ -51,44 +53,51 @@ def log1p(value: Values) -> Values:
 
 
 @triton.jit
-def spoiled(values: Values, bad: Values) -> Values:
+def nan_where(bad: Values, values: Values) -> Values:
     return tl.where(bad, float("nan"), values)
 
 
 @triton.jit
-def is_frozen(peak: Values, scale: Values) -> Values:
+def is_saturated(row_max: Values, scale: Values) -> Values:
     """Whether no finite change of the logits moves the row's probabilities."""
-    return (peak == INF) | (scale == INF)
+    return (row_max == INF) | ((scale == INF) & (row_max > -INF))
 
 
 @triton.jit
-def origin(peak: Values) -> Values:
+def origin(row_max: Values) -> Values:
     """A dead row is shifted by 0, and so has no maximum."""
-    return tl.where(peak == -INF, 0.0, peak)
+    return tl.where(row_max == -INF, 0.0, row_max)
 
 
 @triton.jit
-def shift(x: Values, peak: Values, scale: Values) -> Values:
-    zero = origin(peak)
+def shift(x: Values, row_max: Values, scale: Values) -> Values:
+    zero = origin(row_max)
     return tl.where(x == zero, 0.0, (x - zero) * scale)
 
 
 @triton.jit
-def mass(x: Values, peak: Values, scale: Values) -> Values:
-    zero = origin(peak)
-    return tl.where(x == zero, 1.0, tl.exp2((x - zero) * (scale * _LOG2_E)))
+def exp_shifted(x: Values, row_max: Values, scale: Values) -> Values:
+    zero = origin(row_max)
+    return tl.where(x == zero, 1.0, tl.exp2((x - zero) * (scale * LOG2_E)))
 
 
 @triton.jit
 def summarise(
     x: Values, extra: Values, scale: Values, SHAPE: tl.constexpr
 ) -> tuple[Values, Values]:
-    """The maximum, and the total mass less 1, which keeps the small part of a confident row.
+    """The maximum, and sum(exp(z)) - 1, which keeps the small part of a confident row.
 
     Each entry counts `1 + extra` times. The summaries of a row's parts are such entries.
-    The excess is NaN if a logit or the scale is.
+    The sum is NaN if a logit or the scale is.
     """
-    peak = spoiled(row_max(x), scale != scale)
-    top = x == origin(peak)
-    others = row_sum(tl.where(top, extra, mass(x, peak, scale) * (1 + extra)), SHAPE)
-    return peak, others + tl.maximum(row_sum(top.to(tl.float32), SHAPE) - 1, 0.0)
+    row_max = nan_where(scale != scale, reduce_max(x))
+    top = x == origin(row_max)
+    rest = reduce_sum(tl.where(top, extra, exp_shifted(x, row_max, scale) * (1 + extra)), SHAPE)
+    return row_max, rest + tl.maximum(reduce_sum(top.to(tl.float32), SHAPE) - 1, 0.0)
+
+
+@triton.jit
+def temperature_gradient(grad_x: Values, shifted: Values, SHAPE: tl.constexpr) -> Values:
+    """z = (x - max) / T gives dz/dT = -z / T, so grad_T = -sum(grad_x z)."""
+    terms = tl.where((grad_x == 0) | (shifted == -INF), 0.0, grad_x * shifted)
+    return 0 - reduce_sum(terms, SHAPE)

@@ -78,12 +78,13 @@ def read_flags(operand: Operand, tile: Tile) -> Values:
 
 @triton.jit
 def write(operand: Operand, tile: Tile, values: Values) -> None:
-    if _INTERPRETED and operand[0].dtype.element_ty == tl.bfloat16:
-        # The interpreter's cast truncates and garbles subnormals, where a card rounds to even.
-        bits = values.to(tl.uint32, bitcast=True)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    tl.store(address(operand, tile, tile.columns), values, tile.has_entry)
+    if operand is not None:
+        if _INTERPRETED and operand[0].dtype.element_ty == tl.bfloat16:
+            # The interpreter's cast truncates and garbles subnormals, where a card rounds to even.
+            bits = values.to(tl.uint32, bitcast=True)
+            rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+            values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        tl.store(address(operand, tile, tile.columns), values, tile.has_entry)
 
 
 @triton.jit
@@ -107,7 +108,7 @@ def put(operand: Operand, tile: Tile, values: Values, column: Values = 0) -> Non
 
 
 @triton.jit
-def row_sum(values: Values, SHAPE: tl.constexpr) -> Values:
+def reduce_sum(values: Values, SHAPE: tl.constexpr) -> Values:
     """In two steps, because a thread adds its own terms in order, and a long run would drift."""
     if SHAPE[2] > 1:
         values = tl.sum(tl.reshape(values, (SHAPE[0], SHAPE[2], SHAPE[1] // SHAPE[2])), 1)
@@ -115,6 +116,6 @@ def row_sum(values: Values, SHAPE: tl.constexpr) -> Values:
 
 
 @triton.jit
-def row_max(values: Values) -> Values:
+def reduce_max(values: Values) -> Values:
     """Passes over NaN, which the sums then find."""
     return tl.max(values, 1, keep_dims=True)

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 from triton import next_power_of_2
 
-from ..._primitives.draw import BLOCK
+from ..._definitions.sampling import BLOCK
 
 _WARP, _MOST_WARPS = 32, 32
 _VECTOR = 8
 _SMALLEST_TILE = 1024
 _ROWS_SIDE_BY_SIDE = 32
+# To change between a layout along the rows and one across them, Triton may pass a whole tile
+# through shared memory. This many float32 take 64 KB, and the smallest card has 99. A tile of one
+# row has only layouts along it, which change a stretch at a time.
+_LARGEST_OF_SEVERAL_ROWS = 16_384
 
 
 class Reach(NamedTuple):
@@ -21,13 +25,14 @@ class Reach(NamedTuple):
     thread: int
 
 
-# NORMALISE, REDUCE and ENTRYWISE are near the best of a sweep on an H100, on aligned rows.
-NORMALISE = Reach(32_768, 4096, 32)
-NORMALISE_GRADIENT = Reach(16_384, 4096, 16)
+# SOFTMAX, REDUCE and ENTRYWISE are near the best of a sweep on an H100, on aligned rows.
+SOFTMAX = Reach(32_768, 4096, 32)
+SOFTMAX_GRAD = Reach(16_384, 4096, 16)
 REDUCE = Reach(8192, 4096, 32)
 ENTRYWISE = Reach(2048, 2048, 16)
 TOTAL = Reach(32_768, 4096, 32)
-CUT = Reach(16_384, 16_384, 16)
+KL = Reach(8192, 4096, 16)
+KEEP_MASK = Reach(16_384, 16_384, 16)
 
 
 class Tiling(NamedTuple):
@@ -57,7 +62,8 @@ def for_rows(
         beside = abs(strides[axis]) // abs(strides[batch[-1]])
         rows = min(next_power_of_2(beside), _ROWS_SIDE_BY_SIDE)
     width = max(4, next_power_of_2(length))
-    width = width if rows * width <= reach.whole else reach.part // rows
+    whole = reach.whole if rows == 1 else min(reach.whole, _LARGEST_OF_SEVERAL_ROWS)
+    width = width if rows * width <= whole else max(4, reach.part // rows)
     return _tiled(length, rows, width, reach.thread)
 
 

@@ -1,4 +1,4 @@
-"""The draw, on the random stream that `_primitives/draw.py` defines.
+"""The draw, by Gumbel-max, on the random stream that `_definitions/sampling.py` defines.
 
 Each draw is a row of its own here: the draws are the innermost batch axis.
 """
@@ -6,10 +6,10 @@ Each draw is a row of its own here: the draws are the innermost batch axis.
 import triton
 import triton.language as tl
 
-from ..._primitives import draw as definition
-from ..._primitives import threefry as cipher
-from .shift import EXCESS, log1p, logits, mass, scale_of
-from .tiles import INF, Operand, Tile, Values, get, locate, moved, put, read, row_max
+from ..._definitions import sampling as definition
+from ..._definitions import threefry as cipher
+from .shift import SUM_EXP_M1, exp_shifted, live_logits, log1p, scale_of
+from .tiles import INF, Operand, Tile, Values, get, locate, moved, put, read, reduce_max
 
 _BLOCK, _NO_DRAW = tl.constexpr(definition.BLOCK), tl.constexpr(definition.NO_DRAW)
 _PARITY = tl.constexpr(cipher.PARITY)
@@ -32,39 +32,40 @@ def _threefry(key: tl.tuple, first: Values, second: Values) -> tuple[Values, Val
 
 
 @triton.jit
-def _race(
+def _gumbel_max(
     masses: Values, greedy: Values, key: tl.tuple, positions: Values, LEVEL: tl.constexpr
 ) -> tuple[Values, Values]:
-    """The largest mass / wait, infinite if a mass is NaN, and the first position that has it."""
+    """The largest mass / exponential variate (infinite for a NaN), and its first position."""
     coarse, fine = _threefry(key, positions, tl.full(positions.shape, LEVEL, tl.uint32))
     uniform = (coarse >> 1).to(tl.float32) * 2.0**-31
     uniform += ((fine >> 1).to(tl.float32) + 0.5) * 2.0**-62
-    paces = masses / -log1p(-tl.minimum(uniform, 1 - 2.0**-24))
-    paces = tl.where(masses != masses, INF, tl.where(greedy, tl.where(masses > 0, 1.0, 0.0), paces))
-    best = row_max(paces)
-    return best, tl.min(tl.where(paces == best, positions, 2**31 - 1), 1, keep_dims=True)
+    ratios = masses / -log1p(-tl.minimum(uniform, 1 - 2.0**-24))
+    ratios = tl.where(greedy, tl.where(masses > 0, 1.0, 0.0), ratios)
+    ratios = tl.where(masses != masses, INF, ratios)
+    best = reduce_max(ratios)
+    return best, tl.min(tl.where(ratios == best, positions, 2**31 - 1), 1, keep_dims=True)
 
 
 @triton.jit
-def _race_blocks(
+def _draw_block(
     blocks: Operand, tile: Tile, scale: Values, key: tl.tuple, SHAPE: tl.constexpr
 ) -> tuple[Values, Values]:
-    """Like `_race`, among the summaries of a row's blocks."""
+    """Like `_gumbel_max`, among the summaries of a row's blocks."""
     lanes = tl.arange(0, SHAPE[1])[None, :]
     count = ((tile.length - 1) // _BLOCK + 1).to(tl.int32)
-    peak, start = tl.full(tile.rows.shape, -INF, tl.float32), tl.full((), 0, tl.int32)
+    row_max, start = tl.full(tile.rows.shape, -INF, tl.float32), tl.full((), 0, tl.int32)
     while start < count:
-        peaks = read(blocks, moved(tile, start + lanes, start + lanes < count), -INF)
-        peak = tl.maximum(peak, row_max(peaks))
+        maxima = read(blocks, moved(tile, start + lanes, start + lanes < count), -INF)
+        row_max = tl.maximum(row_max, reduce_max(maxima))
         start += SHAPE[1]
     best, start = tl.full(key[0].shape, 0, tl.float32), tl.full((), 0, tl.int32)
     winner = tl.full(key[0].shape, 0, tl.int32)
     while start < count:
         here = moved(tile, start + lanes, start + lanes < count)
-        totals = 1 + read(blocks, here, 0.0, EXCESS * count)
-        masses = mass(read(blocks, here, -INF), peak, scale) * totals
-        pace, position = _race(masses, scale == INF, key, start + lanes, 0)
-        winner, best = tl.where(pace > best, position, winner), tl.maximum(pace, best)
+        totals = 1 + read(blocks, here, 0.0, SUM_EXP_M1 * count)
+        masses = exp_shifted(read(blocks, here, -INF), row_max, scale) * totals
+        ratio, position = _gumbel_max(masses, scale == INF, key, start + lanes, 0)
+        winner, best = tl.where(ratio > best, position, winner), tl.maximum(ratio, best)
         start += SHAPE[1]
     return best, winner
 
@@ -74,22 +75,22 @@ def draw(
     extent: tl.tuple, out: Operand,
     x: Operand, temperature: Operand, where: Operand, blocks: Operand,
     seed_low: Operand, seed_high: Operand, step_low: Operand, step_high: Operand,
-    count: Operand, SEED_PER_ROW: tl.constexpr, SHAPE: tl.constexpr,
+    row_number: Operand, count: Operand, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate(extent, SHAPE)
     scale = scale_of(temperature, tile)
     index = tile.outer.to(tl.int64) * tile.sizes[0] + tile.rows
     seed = (get(seed_low, tile, 0, tl.uint32), get(seed_high, tile, 0, tl.uint32))
     key = _threefry(seed, get(step_low, tile, 0, tl.uint32), get(step_high, tile, 0, tl.uint32))
-    key = _threefry(key, index * 0 if SEED_PER_ROW else index // count[0], index % count[0])
+    key = _threefry(key, get(row_number, tile, 0, tl.uint32), index % count[0])
 
-    start, sound = tl.full(tile.rows.shape, 0, tl.int64), scale == scale
+    start, valid = tl.full(tile.rows.shape, 0, tl.int64), scale == scale
     if blocks is not None:
-        pace, block = _race_blocks(blocks, tile, scale, key, SHAPE)
-        start, sound = block.to(tl.int64) * _BLOCK, sound & (pace < INF)
+        ratio, block = _draw_block(blocks, tile, scale, key, SHAPE)
+        start, valid = block.to(tl.int64) * _BLOCK, valid & (ratio < INF)
     lanes = tl.arange(0, SHAPE[1] if blocks is None else _BLOCK)[None, :]
-    values = logits(x, where, moved(tile, start + lanes, start + lanes < tile.length))
-    masses = mass(values, row_max(values), scale)
-    pace, position = _race(masses, scale == INF, key, lanes, 1)
-    drawn = tl.where(sound & (pace > 0) & (pace < INF), start + position, _NO_DRAW)
+    values = live_logits(x, where, moved(tile, start + lanes, start + lanes < tile.length))
+    masses = exp_shifted(values, reduce_max(values), scale)
+    ratio, position = _gumbel_max(masses, scale == INF, key, lanes, 1)
+    drawn = tl.where(valid & (ratio > 0) & (ratio < INF), start + position, _NO_DRAW)
     put(out, tile, drawn)
