@@ -16,6 +16,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(${PROJECT_SOURCE_DIR})
 # Fused multiply-adds are written out, so that a row's bits do not depend on the inliner.
 set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  # `a & b ? c : d` is how vectors select.
+  list(APPEND flags -Wno-bitwise-conditional-parentheses)
+endif()
 if(LOGITKIT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   list(APPEND flags ${sanitizers} -O1 -DLOGITKIT_SMALL_CODE)

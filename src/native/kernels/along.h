@@ -122,9 +122,8 @@ struct Along : Rows<T, true> {
   }
   INLINE Logits logits(Slot slot) const {
     Entries entries = output(slot);
-    if constexpr (dense) {
-      if (slot == X) entries.step = sizeof(S);
-    }
+    if (slot != X) return {entries, x.where, x.where_step};
+    if constexpr (dense) entries.step = sizeof(S);
     if (!this->has(Where)) return {entries, nullptr, 0};
     return {entries, this->address(Where), run.operands[Where].step};
   }

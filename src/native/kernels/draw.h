@@ -126,7 +126,12 @@ struct Draw {
       Vec<T> sum = {};
       if (!cut.filtered) {
         auto add = [&](At at) LAMBDA { row.x.prefetch(at), sum += exp(row.x(at)); };
-        row.each(add, start, stop);
+        if (Row::dense && stop <= row.length && !RARELY(exp.rare() || row.x.where)) {
+#pragma GCC unroll 4
+          for (int i = 0; i < block_size; i += lanes<T>) add({start + i, lanes<T>});
+        } else {
+          row.each(add, start, stop);
+        }
       } else {
         // Vectors with no survivor are dropped, without a branch that could be mispredicted.
         Vec<T> kept[block_size / lanes<T>];

@@ -16,7 +16,7 @@ INLINE T scale_of(double temperature) {
 template <class T>
 struct Shift {
   Vec<T> origin, scale;
-  bool any_saturated;
+  bool any_saturated;  // It does no harm if this is true when none is.
 
   // A dead row is shifted by 0.
   INLINE Shift(Vec<T> row_max, Vec<T> scale)
@@ -52,6 +52,8 @@ struct Exp {
     Vec<T> top = shift.origin * scale;
     ordinary = (top * top < (has_fma ? T(0x1p22) : 0)) & (scale > T(0x1p-40)) & (scale < T(0x1p40));
     any_shifted = !has_fma || any<T>(~ordinary);
+    // A saturated row is not ordinary. With one flag for both, a loop can lose both branches.
+    if (has_fma) shift.any_saturated = any_shifted;
     Vec<T> factor = ordinary ? scale : 1;
     rate = factor * F::log2e_high;
     rate_low = fma(factor, splat(F::log2e_low), fma(factor, splat(F::log2e_high), -rate));
@@ -77,7 +79,7 @@ struct Exp {
   }
 
   // Whether this or `shift` takes a branch that most rows do not.
-  INLINE bool rare() const { return (has_fma && any_shifted) || shift.any_saturated; }
+  INLINE bool rare() const { return shift.any_saturated; }
 };
 
 }  // namespace

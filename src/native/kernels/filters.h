@@ -228,11 +228,13 @@ struct FilteredRow {
     for (int64_t index = 0; index < row.length;) {
       int64_t stop = lesser(index + summed_at_once, row.length);
       CompensatedSum<T> sum = {};
-      for (; index + 4 * width <= stop; index += 4 * width) {
-        auto of = [&](int i) LAMBDA { return exp(row.x({index + i * width, width})); };
-        row.x.prefetch({index, width}), row.x.prefetch({index + 2 * width, width});
-        sum.add((of(0) + of(1)) + (of(2) + of(3)));
-      }
+      unswitch(exp.rare() || row.x.where, [&]() LAMBDA {
+        for (; index + 4 * width <= stop; index += 4 * width) {
+          auto of = [&](int i) LAMBDA { return exp(row.x({index + i * width, width})); };
+          row.x.prefetch({index, width}), row.x.prefetch({index + 2 * width, width});
+          sum.add((of(0) + of(1)) + (of(2) + of(3)));
+        }
+      });
       for (; index < stop; index += width) sum.add(exp(row.x(row.at(index))));
       mass += sum.of_all_lanes();
     }

@@ -249,11 +249,16 @@ struct ScoreGrad {
     Mask<T> early = (per_exp * slope * 0 == 0) & (even * slope * 0 == 0);
     Vec<T> late = early ? 1 : slope, factor = per_exp * (early ? slope : 1);
     Vec<T> constant = even * (early ? slope : 1);
-    auto gradient = [&](At at) LAMBDA {
-      Vec<T> x = rows.x(at);
-      return saved.unless_dead(x, fma(exp(x), factor, constant) * late);
-    };
-    rows.template fill<Unroll::always>(GradX, gradient, exp.rare());
+    if (any<T>((saved.ceiling < 0) | (even != 0) | ~early)) {
+      auto gradient = [&](At at) LAMBDA {
+        Vec<T> x = rows.x(at);
+        return saved.unless_dead(x, fma(exp(x), factor, constant) * late);
+      };
+      rows.template fill<Unroll::unless_masked>(GradX, gradient, exp.rare());
+    } else {
+      auto gradient = [&](At at) LAMBDA { return fma(exp(rows.x(at)), factor, Vec<T>{}); };
+      rows.template fill<Unroll::always>(GradX, gradient, exp.rare());
+    }
 
     Vec<T> p = exp(label_x) / exp.unit * saved.p_top;
     Vec<T> one_minus_p = saved.label_z == 0 ? saved.row.sum_exp_m1 * saved.p_top : 1 - p;

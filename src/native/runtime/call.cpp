@@ -1,6 +1,7 @@
 #include "runtime/call.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdlib>
 #include <cstring>
 #include <new>
@@ -136,7 +137,9 @@ bool Call::can_use_threads() const {
   return kernel_.splits_rows && run_.length > longest_whole_row;
 }
 
-bool Call::can_run_long() const { return has(run_, Draws) && run_.rows * run_.list_size > 4096; }
+bool Call::can_run_long() const {
+  return has(run_, Draws) && run_.rows * run_.list_size * (draw_cost + run_.length / 128) > 1 << 26;
+}
 
 // Joins batch axes that every operand steps through evenly, and puts last the one to run along.
 void Call::merge_axes() {

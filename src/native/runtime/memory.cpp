@@ -10,7 +10,7 @@ namespace {
 #if defined(LOGITKIT_SMALL_CODE)
 constexpr size_t most_kept = 0;  // A larger block would hide an overrun from AddressSanitizer.
 #else
-constexpr size_t most_kept = 4 << 20;
+constexpr size_t most_kept = 8 << 20;
 #endif
 
 struct Block {
