@@ -12,7 +12,7 @@ from numpy import inf, nan
 
 import logitkit as lk
 from logitkit._core.operation import TABLE
-from logitkit._kernels.triton import tiling
+from logitkit._kernels.triton import plan, tiling
 
 pytestmark = pytest.mark.needs("default")
 
@@ -200,3 +200,24 @@ def test_a_small_kl_is_accurate_under_an_offset(backend, temperature, length):
     q = p + moves + f32([0, 50, -1000, 3, 0.3, 50])[:, None]
     expected = oracle.kl_divergence(p, q, temperature=temperature)
     assert_close(backend.run(lk.kl_divergence, p, q, temperature=temperature), expected, rtol=1e-5)
+
+
+def test_a_kernel_that_fails_leaves_the_call_to_the_definition(backend, monkeypatch):
+    """The last of the call's kernels fails, after the others have run."""
+    prepare, attempts = plan._prepared, []
+
+    def refuse(*arguments, stream):
+        attempts.append(stream)
+        raise RuntimeError("too many resources requested")
+
+    def prepared(kernel, *rest):
+        made, start = prepare(kernel, *rest)
+        return made, refuse if kernel.fn.__name__ == "softmax" else start
+
+    monkeypatch.setattr(plan, "_prepared", prepared)
+    monkeypatch.setattr(plan, "_failures", {})
+    x = normal(2, 20)
+    with pytest.warns(RuntimeWarning, match="too many resources") as caught:
+        results = [backend.run(lk.softmax, x) for _ in range(2)]
+    assert (len(caught), len(attempts)) == (1, 1)
+    assert_close(results, [oracle.softmax(x)] * 2)
