@@ -194,6 +194,7 @@ def hvp(function, *args, upstream=None, directions):
     return [np.array((ahead - behind) / (2 * STEP), dtype=float) for ahead, behind in pairs]
 
 
+@np.errstate(invalid="ignore")  # NaN
 def binary_cross_entropy(x, targets, *, reduction="mean", sample_weight=1, pos_weight=1):
     def entry(x, y, weight, positive):
         if weight == 0:
@@ -210,6 +211,7 @@ def binary_cross_entropy(x, targets, *, reduction="mean", sample_weight=1, pos_w
     )
 
 
+@np.errstate(invalid="ignore")  # NaN
 def apply_penalties(x, tokens, *, repetition=1, presence=0, frequency=0):
     result = exact(x) + mp.zero
     settings = np.broadcast_arrays(*map(exact, (repetition, presence, frequency)), result[..., 0])

@@ -102,7 +102,34 @@ GATHERING = {
     "sample": lambda a: lk.sample(a["x"], seed=2**63 + 5, step=3, num_samples=50),
     "sample_numbers": lambda a: lk.sample(a["x"], top_k=5, top_p=0.9, seed=1, num_samples=50),
     "sample_by_row": lambda a: lk.sample(a["x"], seed=a["labels"], step=a["count"], **_filters(a)),
+    "top_log_probs": lambda a: lk.top_log_probs(a["x"], 3, temperature=a["temperature"]).log_probs,
+    "penalties": lambda a: lk.apply_penalties(a["x"], a["count"][:, None], frequency=a["fraction"]),
 }
+
+HIDDEN, WEIGHT = np.random.default_rng(2).standard_normal((2, 13, 3), np.float32)
+
+
+def _linear_loss(m, h, w, labels):
+    if m is lk:
+        return lk.linear_cross_entropy(h, w, labels, softcap=3.0, label_smoothing=0.1, chunk_size=3)
+    return oracle.cross_entropy(oracle.head(h, w, softcap=3), labels, label_smoothing=0.1)
+
+
+def _linear_kl(m, h, w, labels):
+    if m is lk:
+        return lk.linear_kl_divergence(h, w, h, w, logit_scale=(1.0, 2.0), chunk_size=3).sum()
+    return oracle.kl_divergence(oracle.head(h, w), oracle.head(h, w, logit_scale=2)).sum()
+
+
+LINEAR = {"loss": _linear_loss, "kl": _linear_kl}
+
+
+def check_linear(name, shape, value, *gradients):
+    function = functools.partial(LINEAR[name], oracle, labels=inputs(*shape)["targets"])
+    arrays = HIDDEN[: shape[0]], WEIGHT[: shape[1]]
+    np.testing.assert_allclose(value, float(function(*arrays)), rtol=1e-5)
+    for ours, right in zip(gradients, oracle.grad(function, *arrays), strict=True):
+        np.testing.assert_allclose(ours, right, atol=1e-5 * np.abs(right).max())
 
 
 def upstream(shape):

@@ -6,6 +6,7 @@ import pickle
 import warnings
 
 import calls
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
@@ -68,12 +69,35 @@ def reduced(call, arrays):
     }
 
 
+def linear(arrays, layout):
+    """Each function of a head whose weight is split as the classes are."""
+    mesh, found = arrays["x"].device_mesh, {}
+
+    def placed_along(array, axis):
+        placements = [Shard(0) if own == axis else Replicate() for own in MESHES[layout]]
+        return distribute_tensor(torch.from_numpy(array), mesh, placements).requires_grad_()
+
+    for name, function in calls.LINEAR.items():
+        leaves = placed_along(calls.HIDDEN[:7], 0), placed_along(calls.WEIGHT[:13], 1)
+        with Collectives() as travelled:
+            value = function(lk, *leaves, arrays["targets"])
+            gradients = torch.autograd.grad(value, leaves)
+        found[name] = [whole(value), *map(whole, gradients)], travelled.seen
+    return found
+
+
 def results(layout, rank):
     arrays = placed(layout)
     found = {name: reduced(call, arrays) for name, call in calls.REDUCING.items()}
     found |= {name: whole(call(arrays)) for name, call in calls.GATHERING.items()}
     torch.manual_seed(rank)
     found["fresh"] = whole(lk.sample(arrays["other"], num_samples=20))
+    for name, seed in {
+        "numpy": np.random.default_rng(rank),
+        "torch": torch.Generator().manual_seed(rank),
+    }.items():
+        found[name] = whole(lk.sample(arrays["other"], num_samples=20, seed=seed))
+    found["linear"] = linear(arrays, layout)
     found["bad_label"] = whole(lk.log_prob(arrays["x"], arrays["labels"] + 1))
     found["path"] = lk.code_path(arrays["x"])
     return found

@@ -49,8 +49,8 @@ def test_different_calls_share_no_task_by_mistake(arrays):
         assert np.array_equal(together, alone.compute())
 
 
-def test_no_kernel_sees_a_dask_array(arrays):
-    assert lk.code_path(arrays["x"]) == "definitions"
+def test_kernels_serve_whole_rows(arrays):
+    assert lk.code_path(arrays["x"]).startswith("cpu-") == (arrays["x"].numblocks[1] == 1)
 
 
 def test_unknown_chunk_sizes_are_refused(arrays):

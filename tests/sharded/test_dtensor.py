@@ -58,13 +58,24 @@ def test_cuts_and_draws_equal_the_whole_arrays(found, name):
 
 
 @pytest.mark.parametrize("layout", calls.LAYOUTS)
-def test_ranks_with_different_generators_agree_on_a_fresh_draw(by_rank, layout):
-    assert np.array_equal(*(found[layout]["fresh"] for found in by_rank))
+@pytest.mark.parametrize("seed", ["fresh", "numpy", "torch"])
+def test_ranks_with_different_generators_agree_on_a_fresh_draw(by_rank, layout, seed):
+    assert np.array_equal(*(found[layout][seed] for found in by_rank))
+
+
+@each(calls.LINEAR)
+@pytest.mark.pinned
+@pytest.mark.parametrize("layout", calls.LAYOUTS)
+def test_a_linear_head_gathers_neither_its_weight_nor_its_logits(by_rank, layout, name):
+    results, travelled = by_rank[0][layout]["linear"][name]
+    calls.check_linear(name, SHAPE, *results)
+    assert layout == "batch" or not [seen for seen in travelled if "gather" in seen[0]]
 
 
 def test_a_bad_label_spoils_its_row_and_stops_no_rank(found):
     assert np.array_equal(np.isnan(found["bad_label"]), np.arange(SHAPE[0]) % 2 == 0)
 
 
-def test_no_kernel_sees_a_dtensor(found):
-    assert found["path"] == "definitions"
+def test_kernels_serve_whole_rows(by_rank):
+    assert by_rank[0]["batch"]["path"].startswith("cpu-")
+    assert by_rank[0]["classes"]["path"] == "definitions"

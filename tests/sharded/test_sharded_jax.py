@@ -1,12 +1,12 @@
 """JAX arrays on a mesh of four CPU devices. JAX must not have started before this is imported."""
 
 import contextlib
+import functools
 import re
 
 import calls
 import jax
 import numpy as np
-import oracle
 import pytest
 from cases import each
 from jax.sharding import AxisType
@@ -82,12 +82,19 @@ def test_a_bad_label_is_named(arrays):
         lk.cross_entropy(arrays["x"], arrays["labels"] + 1)
 
 
-def test_the_linear_loss_with_a_split_batch_or_layer(arrays):
-    """With the identity for a layer, the hidden states are the logits."""
+@each(calls.LINEAR)
+def test_a_linear_head_gathers_neither_its_weight_nor_its_logits(arrays, name):
     sharding, (rows, classes) = arrays["x"].sharding, arrays["x"].sharding.spec
-    hidden = jax.device_put(arrays["x"], sharding.update(spec=jax.P(rows, None)))
-    weight = jax.device_put(np.eye(12, dtype="float32"), sharding.update(spec=jax.P(classes, None)))
-    x = np.asarray(hidden).clip(-50)
-    expected = oracle.cross_entropy(x, np.asarray(arrays["targets"]))
-    loss = lk.linear_cross_entropy(hidden.clip(-50), weight, arrays["targets"], chunk_size=3)
-    np.testing.assert_allclose(loss, float(expected), rtol=1e-6)
+    hidden = jax.device_put(calls.HIDDEN[:8], sharding.update(spec=jax.P(rows, None)))
+    weight = jax.device_put(calls.WEIGHT[:12], sharding.update(spec=jax.P(classes, None)))
+    step = jax.jit(jax.value_and_grad(functools.partial(calls.LINEAR[name], lk), (0, 1)))
+    compiled = step.lower(hidden, weight, arrays["targets"]).compile()
+    gathered = re.findall(r"\[([\d,]*)\]\S* all-gather", compiled.as_text())
+    assert not [shape for shape in gathered if "12" in shape.split(",")]
+    value, gradients = compiled(hidden, weight, arrays["targets"])
+    calls.check_linear(name, SHAPE, *map(np.asarray, (value, *gradients)))
+
+
+def test_arrays_on_one_of_several_devices_get_the_kernels():
+    text = jax.jit(lk.softmax).lower(np.zeros(SHAPE, np.float32)).as_text()
+    assert "@logitkit(" in text

@@ -1,5 +1,7 @@
 """binary_cross_entropy and fit_temperature. Their maths is in `_definitions/classifiers.py`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,7 +60,8 @@ def binary_cross_entropy(
         "pos_weight": weights(backend, x, "pos_weight", pos_weight, False),
     }
     for name, factor in factors.items():
-        check_broadcast(name, getattr(factor, "shape", ()), x.shape)
+        if factor is not None and not isinstance(factor, float):
+            check_broadcast(name, factor.shape, x.shape)
     return backend.run(classifiers.binary_cross_entropy, rows, given, reduction, *factors.values())
 
 

@@ -1,5 +1,7 @@
 """The functions of a linear head. Their maths is in `_definitions/linear.py` and `heads.py`."""
 
+from __future__ import annotations
+
 import math
 import sys
 from collections.abc import Sequence

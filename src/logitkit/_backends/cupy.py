@@ -1,7 +1,7 @@
 """CuPy, which makes arrays and runs kernels on the current device."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import array_api_compat.cupy
 import cupy
@@ -10,8 +10,6 @@ from .._core.types import Array, DType, Operands
 from .._kernels import Launcher, triton
 from .generic import GenericBackend, GenericReductions, GenericSeeds
 from .numpy import NumPyDtypes, has_kernel_dtypes
-
-T = TypeVar("T")
 
 
 class _Memory:
@@ -55,7 +53,7 @@ class _Seeds(GenericSeeds):
 class CuPyBackend(GenericBackend):
     Dtypes, Reductions, Seeds = NumPyDtypes, _Reductions, _Seeds
 
-    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+    def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         with cupy.cuda.Device(arguments[0].x.data.device_id):
             return definition(*arguments)
 

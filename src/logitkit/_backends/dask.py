@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import array_api_compat.dask.array
 import numpy as np
@@ -19,7 +19,6 @@ from .._core.types import Array, Arrays, DType, Names, Operands
 from .generic import GenericBackend, GenericReductions
 from .numpy import NUMPY, PORTABLE_NUMPY, NumPyDtypes
 
-T = TypeVar("T")
 da: Any = array_api_compat.dask.array
 
 
@@ -48,7 +47,7 @@ class _Reductions(GenericReductions):
 class DaskBackend(GenericBackend):
     Dtypes, Reductions = NumPyDtypes, _Reductions
 
-    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+    def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         _check("the logits", arguments[0].x)
         result = super().run(definition, *arguments)
         # NumPy warns at compute time, outside any errstate of ours, so each task takes one along.

@@ -184,7 +184,7 @@ class GenericBackend:
 
     # Running
 
-    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+    def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         """Run all of one public call's arithmetic. The first argument is its `Rows`."""
         with np.errstate(all="ignore"):
             return definition(*arguments)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from .._core.types import Array, DType, Operands
 from .._definitions.sampling import Words, words_of
 from .._kernels import Launcher, cpu
 from .generic import GenericBackend, GenericDtypes, GenericReductions, GenericSeeds
-
-T = TypeVar("T")
 
 _KINDS = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
@@ -88,18 +86,18 @@ class NumPyBackend(GenericBackend):
     Dtypes, Reductions, Seeds = NumPyDtypes, _Reductions, _Seeds
 
     @functools.cached_property
-    def xp(self) -> Any:  # type: ignore[override]
+    def xp(self) -> Any:
         # On first use, because it takes longer to import than all of logitkit.
         import array_api_compat.numpy
 
         return array_api_compat.numpy
 
     @np.errstate(all="ignore")
-    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+    def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         """A result with no axes is a scalar, as NumPy's own are."""
-        result: Any = definition(*arguments)
+        result = definition(*arguments)
         if isinstance(result, (tuple, list)):
-            return type(result)([part if part.ndim else part[()] for part in result])  # type: ignore[return-value]
+            return type(result)([part if part.ndim else part[()] for part in result])
         return result if result.ndim else result[()]
 
     def launcher(self, operands: Operands, axis: int) -> Launcher | None:
@@ -109,7 +107,7 @@ class NumPyBackend(GenericBackend):
         fits = x.size and x.ndim and x.shape[axis] <= cpu.LONGEST_ROW
         return cpu.CPU if fits and has_kernel_dtypes(operands, "fdeE") else None
 
-    def empty(self, call: Call, name: str, operands: Operands) -> Array:
+    def empty(self, call: Call, name: str, operands: Operands) -> Any:
         result, dtype = call.op.results[name], call.dtype(name, self, operands)
         if result.size == "x" and 0 not in operands["x"].strides:
             return np.empty_like(operands["x"], dtype)

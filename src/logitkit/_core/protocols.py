@@ -43,9 +43,12 @@ class Rows(NamedTuple):
 
 
 class Backend(Protocol):
-    xp: Any
-    dtypes: Dtypes
-    reduce: Reductions
+    @property
+    def xp(self) -> Any: ...
+    @property
+    def dtypes(self) -> Dtypes: ...
+    @property
+    def reduce(self) -> Reductions: ...
 
     def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
         """Run an operation on aligned rows, by a kernel or its definition, with derivatives."""

@@ -1,5 +1,7 @@
 """The softmax family over one axis, several or all."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 

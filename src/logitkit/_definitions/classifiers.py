@@ -1,5 +1,7 @@
 """Binary cross-entropy, and the temperature that calibrates a classifier."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 

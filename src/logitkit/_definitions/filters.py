@@ -1,5 +1,7 @@
 """top-k, top-p and min-p: each keeps a prefix of a row's ranking, the lower index first."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from math import inf, nan
 from typing import Any, NamedTuple
@@ -9,7 +11,8 @@ from .._core.errors import may_hold, nan_where, reject
 from .._core.operation import Operation, Result
 from .._core.protocols import Backend, Rows
 from .._core.types import Array, Arrays, Names, PerRow
-from .shift import live_logits, shift, split_temperature
+from .shift import is_saturated, live_logits, logit_gradients, shift, split_temperature
+from .softmax import GRADIENTS
 
 SLACK = 2.0**-22
 """How far short of its bound, relatively, a mass may fall and still reach it."""
@@ -97,11 +100,42 @@ def filtered(
     return {"output": output}
 
 
+def filtered_grad(
+    rows: Rows,
+    want: Names,
+    *,
+    grad_output: Array,
+    top_k: int | Array | None = None,
+    top_p: PerRow | None = None,
+    min_p: PerRow | None = None,
+    top_k_bound: int | None = None,
+) -> Arrays:
+    """grad_z is g on what is kept, and minus the sum of that at the first maximum."""
+    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
+    operands = _present(Filters(top_k, top_p, min_p, top_k_bound))
+    output, x = backend.apply(FILTER, rows, **operands)["output"], live_logits(rows)
+    if 0 in tuple(x.shape):
+        return {"grad_x": output, "grad_temperature": xp.sum(output, axis=axis, keepdims=True)}
+    first = xp.argmax(x, axis=axis, keepdims=True)
+    row_max, at_first = (
+        backend.reduce.pick(x, first, axis),
+        backend.reduce.positions(x, axis) == first,
+    )
+    invalid, still = xp.isnan(backend.reduce.pick(output, first, axis)), is_saturated(rows, row_max)
+    cut = (output == -inf) | at_first
+    g = xp.where(cut | still if may_hold(backend, still) else cut, 0.0, grad_output)
+    g = xp.where(at_first, 0 - backend.reduce.sum(g, axis), g)
+    g = nan_where(backend, invalid if may_hold(backend, invalid) else None, g)
+    return logit_gradients(rows, want, xp.where(invalid, nan, row_max), output, g)
+
+
+def _present(filters: Filters) -> dict[str, Any]:
+    return {name: value for name, value in filters._asdict().items() if value is not None}
+
+
 def kept(rows: Rows, filters: Filters) -> Array | None:
-    if filters.top_k is None and filters.top_p is None and filters.min_p is None:
-        return None
-    operands = {name: value for name, value in filters._asdict().items() if value is not None}
-    return rows.backend.apply(KEEP_MASK, rows, **operands)["keep"]
+    operands = _present(filters)
+    return rows.backend.apply(KEEP_MASK, rows, **operands)["keep"] if operands else None
 
 
 def keep_mask(
@@ -199,4 +233,7 @@ _BOUND = ("top_k_bound",)
 KEEP_MASK = Operation(
     "keep_mask", keep_mask, {"keep": Result("x", "bool")}, flags=_BOUND, whole_rows=True
 )
-FILTER = Operation("filter", filtered, {"output": Result("x")}, flags=_BOUND)
+_FILTER_GRAD = Operation("filter_grad", filtered_grad, GRADIENTS, flags=_BOUND)
+FILTER = Operation(
+    "filter", filtered, {"output": Result("x")}, flags=_BOUND, gradients=[_FILTER_GRAD]
+)

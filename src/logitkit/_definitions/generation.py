@@ -7,7 +7,7 @@ from .._core.alignment import LARGEST, align, as_array, bounded, cast, fits, lim
 from .._core.errors import known_finite, may_hold, nan_where
 from .._core.operation import Operation, Result
 from .._core.protocols import Rows
-from .._core.types import Array, Arrays, Names, PerRow
+from .._core.types import Array, Arrays, Names, Operands, PerRow
 from .filters import KEEP_MASK
 from .losses import check_labels, require_classes
 from .score import SCORE, differs
@@ -62,7 +62,8 @@ def top_log_probs(rows: Rows, k: int) -> tuple[Array, Array]:
 def apply_penalties(rows: Rows, tokens: Array, penalties: Penalties, ignore_index: int) -> Array:
     rows = align(rows)
     backend, tokens = rows.backend, _along_rows(rows, "tokens", tokens)
-    operands, tiny = {}, limits(backend, rows.x.dtype).tiny
+    operands: Operands = {}
+    tiny = limits(backend, rows.x.dtype).tiny
     for name, value in penalties._asdict().items():
         least = tiny if name == "repetition" else -LARGEST
         operands[name] = value if isinstance(value, float) else bounded(rows, name, value, least)

@@ -10,6 +10,8 @@ Where one result's gradient is known up to a factor, it is instead taken *early*
 chunk's value. That saves a product, and suits a frozen or narrow weight.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from math import inf
 from typing import Any, NamedTuple
@@ -22,7 +24,7 @@ from .score import SKIP
 
 _WIDEST_BLOCK = 4096
 _BY_CLASS = ("weight", "bias", "q_weight", "q_bias", "class_weight")
-_SHARED = (*_BY_CLASS, "where", "softcap", "q_softcap")
+SHARED = (*_BY_CLASS, "where", "softcap", "q_softcap", "chunk_size")
 
 
 class Head(NamedTuple):
@@ -83,10 +85,8 @@ def _by_tokens(
         found = _back_project(task, rows, tile, tanhs, moving, sums) if moving else {}
         return {name: found.pop(name) for name in sums}, own | found
 
-    per_token = {n: a for n, a in operands.items() if n not in _SHARED and hasattr(a, "shape")}
-    tokens = operands["x"].shape[0]
-    per_token = {n: a for n, a in per_token.items() if a.ndim and a.shape[0] == tokens}
-    sums = _zeros(backend, operands, [name for name in moving if name in _SHARED])
+    per_token = {n: a for n, a in operands.items() if n not in SHARED and a is not None}
+    sums = _zeros(backend, operands, [name for name in moving if name in SHARED])
     sums, joined = backend.scan(step, sums, per_token, operands["chunk_size"])
     return sums | joined
 

@@ -6,6 +6,8 @@ difference of the logits. An error in the constant part of r shows as u = sum(q 
 u^2 / 2 to the sum, which is taken out again.
 """
 
+from __future__ import annotations
+
 import math
 from math import inf, nan
 from typing import NamedTuple

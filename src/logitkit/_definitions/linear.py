@@ -1,5 +1,7 @@
 """The loss, log-probability and KL divergence of linear heads, on the loop of `heads.py`."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -248,8 +250,8 @@ def linear_score(rows: Rows, want: Names, **operands: Any) -> Arrays:
 
 def linear_score_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
     backend, xp, saved = rows.backend, rows.backend.xp, operands["saved"]
-    if operands.get("grad_total") is not None:
-        operands["grad_loss"] = xp.broadcast_to(operands["grad_total"], (saved.shape[0], 1))
+    if (of_total := operands.pop("grad_total", None)) is not None:
+        operands["grad_loss"] = xp.broadcast_to(of_total, (saved.shape[0], 1))
     moving = tuple([n[len("grad_") :] for n in want if n[len("grad_") :] not in Weights._fields])
     gradients = (
         heads.backward(_SCORING, backend, _operands(rows, operands), moving) if moving else {}

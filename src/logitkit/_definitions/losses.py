@@ -8,6 +8,8 @@ For probability targets, `target_log_prob` replaces `c[label] log_prob`. A mean 
 of w c[label], or of w sum(c t), over the rows that count.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from math import inf
 from typing import Any, NamedTuple

@@ -6,6 +6,8 @@ Unlike a search in a cumulative sum, it is not moved by rounding in the masses, 
 same entry on every backend.
 """
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 
@@ -35,7 +37,8 @@ def sample(
 ) -> Array:
     rows, operands = align_filters(align(rows), filters)
     backend, xp, shape, axis = rows.backend, rows.backend.xp, rows.x.shape, rows.axis
-    seed_per_row = getattr(seed.low if isinstance(seed, Words) else seed, "ndim", 0) > 0
+    low = seed.low if isinstance(seed, Words) else seed
+    seed_per_row = not isinstance(low, int) and low.ndim > 0
     (operands["seed_low"], operands["seed_high"]), bad_seed = _align_words(rows, "seed", seed)
     (operands["step_low"], operands["step_high"]), bad_step = _align_words(rows, "step", step)
     rows = invalidate(rows, either(bad_seed, bad_step))

@@ -12,6 +12,8 @@ A row is skipped if its label is `ignore_index`, or its targets are all 0. Its s
 are 0, whatever it holds. Any other label that is no class makes its row NaN.
 """
 
+from __future__ import annotations
+
 from math import inf
 
 from .._core.alignment import cast, row_shape

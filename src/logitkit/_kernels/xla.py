@@ -63,7 +63,7 @@ def _accurate_sum_jvp(axis: int, split: bool, primals: Any, tangents: Any) -> tu
 
 def among_first(backend: Backend, flags: Array, count: Array) -> Array:
     """Find the block, then the entry, since a cumulative sum of the whole row is slow."""
-    blocks = in_blocks(backend, flags)
+    blocks: Array = in_blocks(backend, flags)
     in_block = blocks.sum(-1, dtype=count.dtype)
     earlier = jnp.cumsum(in_block, -1) < count
     block = jnp.minimum(earlier.sum(-1, keepdims=True, dtype=count.dtype), blocks.shape[-2] - 1)
@@ -146,7 +146,11 @@ def _boundary(rows: Rows, filters: Filters) -> tuple[Array, Array]:
         alone = Rows(rows.backend, row["x"], 0, row["temperature"], None)
         return _bisected_boundary(alone, Filters(row["top_k"], row["top_p"], None, None))
 
-    settings = {"temperature": rows.temperature, "top_k": filters.top_k, "top_p": filters.top_p}
+    settings: Operands = {
+        "temperature": rows.temperature,
+        "top_k": filters.top_k,
+        "top_p": filters.top_p,
+    }
     shape = (*x.shape[:-1], 1)
     arrays = {n: jnp.broadcast_to(a, shape) for n, a in settings.items() if hasattr(a, "shape")}
     flat = {name: a.reshape(-1, a.shape[-1]) for name, a in (arrays | {"x": x}).items()}
@@ -159,7 +163,7 @@ def _bisected_boundary(rows: Rows, filters: Filters) -> tuple[Array, Array]:
     x: Array = rows.x
     index = rows.backend.dtypes.index(rows.x)
     split = rows.backend.is_split(x)
-    entries = definition.entry_limit(rows, filters.top_k)
+    entries: Array = definition.entry_limit(rows, filters.top_k)
     floor, ties = jnp.full_like(x[..., :1], -inf), entries
 
     def count(flags: Array) -> Array:
@@ -171,10 +175,10 @@ def _bisected_boundary(rows: Rows, filters: Filters) -> tuple[Array, Array]:
     if filters.top_p is None:
         return floor, ties
 
-    masses = jnp.exp(shift(rows)[0])
+    masses: Array = rows.backend.xp.exp(shift(rows)[0])
     if filters.top_k is not None:
-        masses = jnp.where(definition.prefix(rows, floor, ties), masses, 0)
-    mass = as_array(rows, filters.top_p, x.dtype)
+        masses = rows.backend.xp.where(definition.prefix(rows, floor, ties), masses, 0)
+    mass: Array = as_array(rows, filters.top_p, x.dtype)
     hold, leave = definition.mass_split(mass)
     total = accurate_sum(masses, rows.axis, split)
     from_head = hold < leave  # The smaller side is the one known more accurately.

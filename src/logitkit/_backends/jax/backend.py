@@ -45,7 +45,7 @@ class JaxBackend(GenericBackend):
 
     Dtypes, Reductions, Seeds = JaxDtypes, JaxReductions, JaxSeeds
 
-    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+    def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         leaves, tree = jax.tree.flatten(arguments)
         # Floats are traced, so that a new temperature compiles nothing. The type is part of a
         # fixed leaf because True and 1 are equal.

@@ -69,7 +69,6 @@ def shapes(backend: Any, call: Call, operands: Operands) -> dict[str, Any]:
     }
 
 
-@_OPERATION.def_abstract_eval
 def _abstract(*avals: Any, site: Site) -> list[Any]:
     unsplit = avals[0].sharding.update(spec=jax.P())
     return [
@@ -78,7 +77,6 @@ def _abstract(*avals: Any, site: Site) -> list[Any]:
     ]
 
 
-@_OPERATION.def_impl
 def _run(*arrays: Any, site: Site, on_cpu: bool = False, split: bool = True) -> list[Any]:
     results = site.backend.lowered(on_cpu, split).evaluate(site.call, site.operands(arrays))
     return [results[name] for name in site.call.want]
@@ -190,6 +188,8 @@ def _batch_tangent(arrays: Any, dims: Any, **parameters: Any) -> tuple[Any, list
     return results, [0] * len(results)
 
 
+_OPERATION.def_impl(_run)
+_OPERATION.def_abstract_eval(_abstract)
 mlir.register_lowering(_OPERATION, functools.partial(_lower, on_cpu=False))
 mlir.register_lowering(_OPERATION, functools.partial(_lower, on_cpu=True), platform="cpu")
 batching.primitive_batchers[_OPERATION] = _batch

@@ -4,8 +4,9 @@ A first derivative in reverse mode is the operation's declared gradient. Every o
 differentiating its definition.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +22,9 @@ BACKENDS: dict[bool, Any] = {}
 """The backends that a compiled program runs on, by whether they are portable."""
 
 
-class Job(NamedTuple):
-    """All that an autograd function is given but its tensors."""
+@dataclasses.dataclass(slots=True)
+class Job:
+    """All that an autograd function is given but its tensors. torch.func would unpack a tuple."""
 
     backend: Any
     call: Call

@@ -1,5 +1,7 @@
 """Plain tensors, and which way each call runs: kernel or definition, eager or compiled."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,7 +30,7 @@ _CAPTURED: list[Tensor] = []
 class TorchBackend(GenericBackend):
     Dtypes, Reductions, Seeds = TorchDtypes, TorchReductions, TorchSeeds
 
-    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+    def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         return definition(*arguments)
 
     def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:

@@ -1,5 +1,7 @@
 """PyTorch's DTensor. Every rank makes the same call, and so takes part in the same collectives."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._core.call import Call
 from ..._core.types import Array, Arrays, DType, Operands
+from ..._definitions.heads import SHARED
 from ..._definitions.sampling import Words
 from ..generic import GenericBackend, GenericReductions
 from . import internals
@@ -83,7 +86,7 @@ class _Seeds(TorchSeeds):
 class DTensorBackend(TorchBackend):
     Reductions, Seeds = _Reductions, _Seeds
 
-    def run(self, definition: Callable[..., T], *arguments: Any) -> T:
+    def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         rows = arguments[0]
         return definition(rows._replace(x=_place(rows.x, _layout(rows.x))), *arguments[1:])
 
@@ -91,23 +94,34 @@ class DTensorBackend(TorchBackend):
         """Where rows are whole, or must be, each rank runs the operation on its own."""
         x, axis, op = operands["x"], call.axis, call.op
         layout = _layout(x)
-        if not op.rowwise or (not op.whole_rows and any(p.is_shard(axis) for p in layout)):
+        shared = [name for name in SHARED if op.loops and isinstance(operands.get(name), DTensor)]
+        split_layer = any(p.is_shard() for name in shared for p in operands[name].placements)
+        if split_layer or (not op.whole_rows and any(p.is_shard(axis) for p in layout)):
             return call.define(self, operands)
         whole = [Replicate() if p.is_shard(axis) else p for p in layout]
 
-        def local(value: Any) -> Any:
+        def local(name: str, value: Any) -> Any:
             if not isinstance(value, DTensor):
                 return value
-            spans = [isinstance(p, Shard) and value.ndim and value.shape[p.dim] > 1 for p in whole]
+            by_row = name not in shared and value.ndim
+            spans = [by_row and isinstance(p, Shard) and value.shape[p.dim] > 1 for p in whole]
             pairs = list(zip(whole, spans, strict=True))
             value = _place(value, [p if split else Replicate() for p, split in pairs])
             # Each rank has a share of the gradient of a value that all of its rows use.
             shares = [p if split or p.is_replicate() else Partial() for p, split in pairs]
             return value.to_local(grad_placements=shares)
 
-        results = TORCH.dispatch(call, {name: local(value) for name, value in operands.items()})
-        shapes = {name: op.results[name].shape(operands, axis) for name in results}
-        return {name: _joined(results[name], x, whole, shapes[name]) for name in results}
+        results = TORCH.dispatch(
+            call, {name: local(name, value) for name, value in operands.items()}
+        )
+
+        def joined(name: str) -> Array:
+            if op.results[name].size is not None:
+                return _joined(results[name], x, whole, op.results[name].shape(operands, axis))
+            total = _joined(results[name], x, [Partial() if p.is_shard() else p for p in whole], ())
+            return _place(total, _layout(total))
+
+        return {name: joined(name) for name in results}
 
     def code_path(self, x: Any) -> str:
         split = any(p.is_shard(x.ndim - 1) for p in _layout(x))

@@ -1,5 +1,7 @@
 """PyTorch's dtypes, reductions and generators."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any
