@@ -6,11 +6,15 @@ nav:
   - From logits to answers: index.md
   - Semantics: semantics.md
   - Sampling: sampling.md
+  - Generation: generation.md
+  - Training language models: training.md
+  - Classifiers: classifiers.md
+  - From PyTorch: pytorch.md
+  - From JAX: jax.md
+  - From SciPy: scipy.md
   - Backends: backends.md
-  - PyTorch: pytorch.md
-  - JAX: jax.md
   - GPUs: gpu.md
-  - Past one machine's memory: distributed.md
+  - Split arrays: distributed.md
   - Validation: validation.md
   - Plots: plots.md
   - Accuracy: accuracy.md

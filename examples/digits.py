@@ -1,4 +1,4 @@
-"""Train a digit classifier in PyTorch and in JAX with one loss function.
+"""Train a digit classifier in PyTorch and in JAX with one loss function, then calibrate it.
 
 Needs torch, jax, optax and scikit-learn.
 """
@@ -75,6 +75,16 @@ def main():
         print(f"{name}: test accuracy {ours:.1%} with logitkit, {native:.1%} with the native loss")
         assert ours > 0.95
         assert abs(ours - native) < 0.005
+
+    # Smoothing leaves the model too unsure. Fit on half of the test images, and judge on the rest.
+    logits = network(train_in_torch(shared_loss, start, images, labels), test_images)
+    temperature = lk.fit_temperature(logits[::2], test_labels[::2])
+    before, after = (
+        lk.validate.calibration(logits[1::2], test_labels[1::2], temperature=t).ece
+        for t in (1.0, temperature)
+    )
+    print(f"Temperature {temperature:.2f} takes the ECE from {before:.1%} to {after:.1%}")
+    assert after < before / 2
 
 
 if __name__ == "__main__":

@@ -21,11 +21,12 @@ SETTINGS = {  # One value a request: greedy, top-k with top-p, min-p, and unfilt
     "top_p": [1.0, 0.9, 1.0, 1.0],
     "min_p": [0.0, 0.0, 0.1, 0.0],
 }
+PENALTIES = {"repetition": [1.3, 1.0, 1.1, 1.0], "frequency": [0.0, 0.5, 0.0, 0.0]}
 
 
 @torch.inference_mode()
 def generate(model, batch, xp):
-    """Return the new tokens and their log-probabilities, each shaped (requests, NEW_TOKENS)."""
+    """Return the new tokens and their log-probabilities, and the top three at the first step."""
     ids, mask = batch.input_ids, batch.attention_mask
     tokens, log_probs = [], []
     for step in range(NEW_TOKENS):
@@ -33,6 +34,10 @@ def generate(model, batch, xp):
         output = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=1)
         logits = xp.asarray(output.logits[:, -1].numpy())
 
+        history = ids.masked_fill(mask == 0, -100).numpy()
+        logits = lk.apply_penalties(logits, history, **PENALTIES)
+        if step == 0:
+            top = lk.top_log_probs(logits, 3)
         drawn = lk.sample(logits, **SETTINGS, seed=SEEDS, step=step)
         log_prob = lk.log_prob(lk.filter_logits(logits, **SETTINGS), drawn)
 
@@ -40,7 +45,12 @@ def generate(model, batch, xp):
         log_probs.append(log_prob.tolist())
         new = torch.tensor(tokens[-1])[:, None]
         ids, mask = torch.cat([ids, new], dim=1), torch.cat([mask, torch.ones_like(new)], dim=1)
-    return np.transpose(tokens), np.transpose(log_probs)
+    return np.transpose(tokens), np.transpose(log_probs), top
+
+
+def scored(tokenizer, tokens, scores):
+    pairs = zip(tokens, scores, strict=True)
+    return "  ".join(f"{tokenizer.decode(token)!r} {score:.2f}" for token, score in pairs)
 
 
 def main():
@@ -50,16 +60,17 @@ def main():
     libraries = {"NumPy": np, "PyTorch": torch, "JAX": jnp}
     results = {name: generate(model, batch, xp) for name, xp in libraries.items()}
 
-    tokens, log_probs = results["NumPy"]
+    tokens, log_probs, top = results["NumPy"]
     for row, prompt in enumerate(PROMPTS):
-        print(", ".join(f"{name}={values[row]}" for name, values in SETTINGS.items()))
-        for name, (drawn, _) in results.items():
+        print(", ".join(f"{name}={values[row]}" for name, values in (SETTINGS | PENALTIES).items()))
+        for name, (drawn, *_) in results.items():
             print(f"  {name:<8}{prompt + tokenizer.decode(drawn[row])!r}")
-        scored = zip(tokens[row], log_probs[row], strict=True)
-        print(" ", "  ".join(f"{tokenizer.decode(token)!r} {score:.2f}" for token, score in scored))
+        print("  drawn  ", scored(tokenizer, tokens[row], log_probs[row]))
+        print("  first  ", scored(tokenizer, top.indices[row], top.log_probs[row]))
 
     assert np.isfinite(log_probs).all(), "a drawn token was one that the filters cut"
-    for drawn, scores in results.values():
+    for drawn, scores, first in results.values():
+        np.testing.assert_array_equal(first.indices, top.indices)
         np.testing.assert_array_equal(drawn, tokens)
         np.testing.assert_allclose(scores, log_probs, atol=1e-4)
 
