@@ -147,6 +147,7 @@ void execute(const ffi::CallFrame& frame) {
   Slots results = 0;
   for (const ffi::Buffers* list : {&frame.arguments, &frame.results}) {
     for (int64_t i = 0; i < list->size; i++) {
+      require(!names.empty(), "slots must name every buffer");
       size_t comma = std::min(names.find(','), names.size());
       Slot slot = find_slot(names.substr(0, comma), false);
       names.remove_prefix(std::min(comma + 1, names.size()));
@@ -158,7 +159,7 @@ void execute(const ffi::CallFrame& frame) {
       results |= Slots(result) << slot;
     }
   }
-  require(names.empty() && buffers[X], "slots must name every buffer, x among them");
+  require(names.empty() && buffers[X], "slots must name x, and nothing but the buffers");
 
   Array array;
   Call call(find_kernel(kernel), describe(*buffers[X], array), *static_cast<int64_t*>(axis->value));

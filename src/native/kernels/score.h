@@ -73,7 +73,7 @@ struct Score {
     rows.put(LogProb, log_prob);
     rows.put(LogSumExp, skipped ? 0 : row.row_max + log_total);
     SumExp<T>{skipped ? -infinity<T> : row.row_max, skipped ? 0 : row.sum_exp_m1}.put_stats(rows);
-    rows.put(Stats, skipped ? 0 : z, z_at_label);
+    rows.put(Stats, skipped ? 0 : z + 0 * log_total, z_at_label);  // NaN in a NaN row.
 
     if (rows.has(Loss) && rows.settled()) {
       double sum = 0;
@@ -124,20 +124,31 @@ struct Score {
   template <class Rows, class T>
   static INLINE void score_mean(const Rows& rows, const Shift<T>& shift, SumExp<T> row,
                                 Vec<T> log_total, Mask<T> skipped) {
-    auto class_weight = rows.input(ClassWeight, 1);
     T part = 1 / T(rows.length);  // Scales the terms down, or their sum could overflow.
-    auto terms = [&](At at) LAMBDA {
-      Vec<T> x = rows.x(at), z = shift(x), w = x == -infinity<T> ? 0 : class_weight(at);
-      Vec<T> live = x == -infinity<T> ? 0 : splat(T(1));
-      return Terms<T, 4>{{w == 0 ? 0 : w * (z * part), z == 0 ? 0 : w, z == 0 ? w : 0, live}};
-    };
-    auto sums = rows.template sum<4, Unroll::unless_masked>(terms, shift.any_saturated);
-    Vec<T> live = sums[3] > 0 ? sums[3] : 1;
-    Vec<T> mean_weight = rows.has(ClassWeight) ? (sums[1] + sums[2]) / live : splat(T(1));
-    Vec<T> mean = sums[0] / (live * part) - log_total * mean_weight;
+    Vec<T> one = splat(T(1)), weighted_z, live, rest, top;
+    if (rows.has(ClassWeight)) {
+      auto class_weight = rows.input(ClassWeight);
+      auto sums = rows.template sum<4>([&](At at) LAMBDA {
+        Vec<T> x = rows.x(at), z = shift(x), w = x == -infinity<T> ? 0 : class_weight(at);
+        return Terms<T, 4>{{w == 0 ? 0 : w * (z * part), x == -infinity<T> ? 0 : one,
+                            z == 0 ? w : 0, z == 0 ? 0 : w}};
+      });
+      weighted_z = sums[0], live = sums[1], top = sums[2], rest = sums[3];
+    } else {
+      auto terms = [&](At at) LAMBDA {
+        Vec<T> x = rows.x(at), z = shift(x);
+        Mask<T> dead = x == -infinity<T>;
+        return Terms<T, 3>{{dead ? 0 : z * part, dead ? 0 : one, z == 0 ? one : 0}};
+      };
+      auto sums = rows.template sum<3, Unroll::unless_masked>(terms, shift.any_saturated);
+      weighted_z = sums[0], live = sums[1], top = sums[2], rest = live - top;
+    }
+    live = live > 0 ? live : 1;
+    Vec<T> mean_weight = rows.has(ClassWeight) ? (rest + top) / live : one;
+    Vec<T> mean = weighted_z / (live * part) - log_total * mean_weight;
     rows.put(MeanLogProb, skipped ? 0 : mean);
     Mask<T> no_gradient = skipped | (mean == -infinity<T>) | (row.row_max == -infinity<T>);
-    WeightStats<T>{1 / live, sums[1], sums[2]}.put(rows, MeanStats, no_gradient);
+    WeightStats<T>{1 / live, rest, top}.put(rows, MeanStats, no_gradient);
   }
 
   // Returns the rows that are skipped, by their label or for having no target.
