@@ -13,8 +13,10 @@ import logitkit as lk
 ROOT = Path(__file__).parent.parent
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if ">>>" in p.read_text("utf-8")]
-VALIDATE = pkgutil.iter_modules(lk.validate.__path__, "logitkit.validate.")
-MODULES = {getattr(lk, name).__module__ for name in lk.__all__} | {m.name for m in VALIDATE}
+PARTS = [
+    m for p in (lk.validate, lk.plot) for m in pkgutil.iter_modules(p.__path__, p.__name__ + ".")
+]
+MODULES = {getattr(lk, name).__module__ for name in lk.__all__} | {m.name for m in PARTS}
 
 
 @pytest.fixture(autouse=True)

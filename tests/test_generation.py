@@ -46,7 +46,7 @@ def test_penalties_at_a_real_size(backend, history):
 @pytest.mark.needs("grad")
 def test_penalties_have_gradients(backend):
     def function(m, x, repetition, frequency):
-        return m.apply_penalties(x, TOKENS, repetition=repetition, frequency=frequency)
+        return m.apply_penalties(x, TOKENS, repetition=repetition, frequency=frequency) ** 2
 
     check_derivatives(backend, function, X, f32([2, 0.5, 3, 1]), f32(0.25))
 

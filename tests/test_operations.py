@@ -54,7 +54,7 @@ SMOOTH = {
     "entropy": lambda x, t, a: lk.entropy(x, temperature=t, where=a["where"]),
     "label_loss label_loss_grad": lambda x, t, a: lk.cross_entropy(x, a["labels"], temperature=t),
     "kl kl_grad": lambda x, t, a: lk.kl_divergence(x, a["q"], temperature=t, where=a["where"]),
-    "kl_to": lambda x, t, a: lk.kl_divergence(x * 0 + a["q"], x),
+    "kl_from_a_prior": lambda x, t, a: lk.kl_divergence(x[:1, :], x),
 }
 SELECTING = {
     "filter keep_mask": lambda x, t, a: lk.filter_logits(

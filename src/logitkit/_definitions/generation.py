@@ -69,8 +69,9 @@ def apply_penalties(rows: Rows, tokens: Array, penalties: Penalties, ignore_inde
         operands[name] = value if isinstance(value, float) else bounded(rows, name, value, least)
     result = backend.apply(PENALISE, rows, tokens=tokens, ignore_index=ignore_index, **operands)
     # A bad token makes all of its row NaN, so one entry a row tells.
-    first = result["output"][(slice(None),) * rows.axis + (slice(0, 1), ...)]
-    if 0 in tuple(first.shape) or not known_finite(backend, first):
+    first = (slice(None),) * rows.axis + (slice(0, 1), ...)
+    readable = backend.is_concrete_on_cpu(rows.x) and rows.x.shape[rows.axis] > 0
+    if not (readable and known_finite(backend, result["output"][first])):
         check_labels(rows, "tokens", tokens, lambda: differs(backend, tokens, ignore_index))
     return result["output"]
 

@@ -100,7 +100,7 @@ def _of_probabilities(rows: Rows, targets: Array, options: LossOptions) -> Array
     low, high = 1 - _SUM_TOLERANCE, 1 + _SUM_TOLERANCE
     if not (within(backend, total, low, high) and within(backend, least, 0, 0)):
         off = (total != 0) & ~((total >= low) & (total <= high))
-        bad = reject(rows, off, "the sum of targets", total, f"1, within {_SUM_TOLERANCE}")
+        bad = reject(rows, off, "the sum of targets", total, "1, within 0.01")
         bad = either(bad, reject(rows, least < 0, "an entry of targets", least, "at least 0"))
     if options.z_loss is not None and rows.temperature is not None:
         scores |= _untempered(rows, _row_labels(rows, total != 0), SKIP)
@@ -220,8 +220,8 @@ def mean_scale(rows: Rows, sample_weight: PerRow | None, row_weight: Array) -> A
     if sample_weight is not None:
         weight = as_array(rows, sample_weight, row_weight.dtype)
         weighs, row_weight = weighs & (weight > 0), row_weight * xp.where(weight > 0, weight, 0.0)
-    total = backend.reduce.total(row_weight)
-    anything = backend.reduce.total(xp.astype(weighs, total.dtype)) > 0
+    total = backend.reduce.total(xp.where(weighs & (row_weight < tiny), tiny, row_weight))
+    anything = total > 0
     bad = anything & ~((total >= _LEAST_TOTAL * tiny) & (total <= 1 / tiny))
     if not backend.is_concrete_on_cpu(bad):
         backend.defer(lambda: bad)
