@@ -1,87 +1,84 @@
-"""Print the distilgpt2 table of docs/validation.md. Needs transformers and downloads the model."""
+"""Print the calibration table of docs/validation.md, and exit with 1 if a limit is misplaced.
 
-import codecs
-import contextlib
-import io
+It needs transformers, scikit-learn and safetensors, and downloads the models.
+"""
+
+import argparse
+import copy
 import sys
+from pathlib import Path
 
-import jax
-import jax.numpy as jnp
+import porting
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from models import MODELS
+from safetensors.torch import load_file, save_file
 
 from logitkit.validate import compare
 
-MODEL = "distilbert/distilgpt2"
+PRECISIONS = ("float32", "float16", "bfloat16")
+MEASURES = ("mean_tv", "max_tv", "rms_centred", "max_centred")
 
 
-def sample_tokens():
-    """Eight windows of 128 tokens of English that every Python has: its own documentation."""
-    from pydoc_data.topics import topics
-
-    with contextlib.redirect_stdout(io.StringIO()):
-        import this
-    texts = [codecs.decode(this.s, "rot13")]
-    texts += [topics[name] for name in sorted(topics) if len(topics[name]) > 5000][:7]
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    return torch.tensor(
-        [tokenizer(" ".join(text.split())[:2000]).input_ids[:128] for text in texts]
-    )
-
-
-def torch_logits(tokens, dtype=torch.float32, **config):
-    with torch.no_grad():
-        return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, **config)(tokens).logits
+def logits_of(make, folder):
+    """Give each variant's logits in each dtype. They take minutes, so the folder keeps them."""
+    files = {
+        name: folder / f"{make.__name__}-{name}.safetensors" for name in ("float64", *PRECISIONS)
+    }
+    if not all(map(Path.exists, files.values())):
+        torch.manual_seed(0)
+        model, inputs = make()
+        for name, file in files.items():
+            bugs = porting.BUGS if name in PRECISIONS else ()
+            found = porting.variants(copy.deepcopy(model), inputs, getattr(torch, name), bugs)
+            save_file({variant: logits.contiguous() for variant, logits in found}, file)
+    return {name: load_file(file) for name, file in files.items()}
 
 
-def jax_logits(tokens, dtype=torch.float32):
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).transformer
-    weights = {name: jnp.asarray(value.numpy()) for name, value in model.state_dict().items()}
-
-    def norm(x, name):
-        x = (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
-        return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
-
-    def dense(x, name):
-        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
-
-    length = tokens.shape[1]
-    x = weights["wte.weight"][tokens.numpy()] + weights["wpe.weight"][:length]
-    for layer in (f"h.{i}" for i in range(model.config.n_layer)):
-        qkv = dense(norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
-        q, k, v = jnp.unstack(qkv.reshape(-1, length, 3, model.config.n_head, 64), axis=2)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8
-        attention = jax.nn.softmax(scores, where=jnp.tri(length, dtype=bool))
-        mixed = jnp.einsum("bhqk,bkhd->bqhd", attention, v).reshape(x.shape)
-        x += dense(mixed, f"{layer}.attn.c_proj")
-        hidden = jax.nn.gelu(dense(norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc"))
-        x += dense(hidden, f"{layer}.mlp.c_proj")
-    return norm(x, "ln_f") @ weights["wte.weight"].T
+def share_of_limit(report):
+    return max(getattr(report, name) / report.limits[name] for name in MEASURES)
 
 
-def show(name, a, b):
-    report = compare(a, b)
-    figures = " | ".join(f"{x:.2g}" for x in (report.mean_tv, report.max_tv, report.max_centred))
-    print(f"| {name} | {figures} | {report.flips} | {'agree' if report.ok else 'differ'} |")
-    sys.stdout.flush()
+def calibrate(exact, variants):
+    """Give one cell of the table, the faults found, and the verdict on each large bug."""
+    reference, port = variants.pop("PyTorch"), variants.pop("port")
+    own = compare(exact, reference)
+    correct = [own, compare(reference, port), compare(exact, port)]
+    faults = [f"a correct port fails:\n{report}" for report in correct if not report.ok]
+    caught = []
+    for bug, logits in variants.items():
+        report = compare(reference, logits)
+        if max(getattr(report, name) / getattr(own, name) for name in MEASURES) >= 10:
+            caught.append(not report.ok)
+            faults += [f"the bug {bug!r} passes:\n{report}"] if report.ok else []
+    limit = own.limits["rms_centred"] / own.rms_centred
+    faults += [f"the limit is {limit:.1f} times the rounding"] if limit >= 10 else []
+    return f"{max(map(share_of_limit, correct)):.0%}, {limit:.1f}x", faults, caught
 
 
 def main():
-    tokens = sample_tokens()
-    reference, wide = torch_logits(tokens), torch_logits(tokens, torch.float64)
-    erf = {"activation_function": "gelu"}
-    print("| Variant | Mean TV | Largest TV | Largest centred | Top-1 flips | Verdict |")
-    print("|---|---|---|---|---|---|")
-    show("float64", reference, wide)
-    show("correct JAX port", reference, jax_logits(tokens))
-    show("bug: layer-norm epsilon 1e-6", reference, torch_logits(tokens, layer_norm_epsilon=1e-6))
-    show("bug: erf GELU for tanh GELU", reference, torch_logits(tokens, **erf))
-    show("float16", reference, torch_logits(tokens, torch.float16))
-    show("bfloat16", reference, torch_logits(tokens, torch.bfloat16))
-    show("bfloat16 with the GELU bug", reference, torch_logits(tokens, torch.bfloat16, **erf))
-    with jax.enable_x64(True):
-        show("JAX port against PyTorch, both float64", wide, jax_logits(tokens, torch.float64))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="where the logits are kept between runs")
+    folder = parser.parse_args().folder
+    folder.mkdir(parents=True, exist_ok=True)
+    print(f"| Model | Logits | float64 | {' | '.join(PRECISIONS)} |\n{'|---' * 6}|")
+    faults, caught = [], []
+    for model, make in MODELS.items():
+        logits = logits_of(make, folder)
+        exact = logits["float64"]["PyTorch"]
+        wide = compare(exact, logits["float64"]["port"])
+        faults += [] if wide.ok else [f"{model} in float64: a correct port fails:\n{wide}"]
+        cells = [model, f"{wide.rows:,} x {wide.classes:,}", f"{share_of_limit(wide):.0%}"]
+        for precision in PRECISIONS:
+            cell, found, verdicts = calibrate(exact, logits[precision])
+            cells.append(cell)
+            faults += [f"{model} in {precision}: {fault}" for fault in found]
+            caught += verdicts
+        print(f"| {' | '.join(cells)} |", flush=True)
+    print(
+        f"\n{sum(caught)} of {len(caught)} bugs of ten times the rounding fail.", *faults, sep="\n"
+    )
+    return bool(faults)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,4 +1,5 @@
 import decimal
+import functools
 import json
 
 import jax
@@ -9,11 +10,13 @@ import scipy.special
 import torch
 
 import logitkit as lk
-from logitkit.validate import audit
+from logitkit import validate
 from logitkit.validate._cases import hard_cases
 from logitkit.validate._reference import exact
 
 OPS = ["softmax", "log_softmax", "logsumexp", "cross_entropy"]
+# test_sweeps.py has the shapes; these tests are about arithmetic.
+audit = functools.partial(validate.audit, sweep="none")
 
 
 def shifted(x):
@@ -56,8 +59,9 @@ def test_the_reference_matches_mpmath_beyond_float64(op):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_logitkit_passes(op, library):
-    report = audit(getattr(lk, op), op, library)
+    report = audit(getattr(lk, op), op, library, sweep="short")
     report.assert_ok()
+    assert report.gradients == (library == "torch")
     assert report.findings == ()
 
 
@@ -76,7 +80,9 @@ def test_naive_softmax_fails_on_large_logits():
     [(lambda x: scipy.special.softmax(x, -1), "numpy"), (jax.nn.softmax, "jax")],
 )
 def test_conventions_do_not_fail(fn, library):
-    report = audit(fn, "softmax", library, strict=library == "numpy")
+    report = audit(
+        fn, "softmax", library, dtypes="float32", strict=library == "numpy", gradients=False
+    )
     assert report.ok
     conventions = {f.case for f in report.findings if f.kind == "convention"}
     assert conventions == {"no live entry", "+inf entries"}
@@ -163,6 +169,8 @@ def test_writing_to_the_input_is_reported():
     ("options", "words"),
     [
         ({"op": "sigmoid"}, "op is 'sigmoid'"),
+        ({"sweep": True}, "sweep is True"),
+        ({"gradients": True}, "numpy has none"),
         ({"backend": "pytorch"}, "backend is 'pytorch'"),
         ({"backend": "torch:cuda:99"}, "no such device"),
         ({"dtypes": ["bfloat16"]}, "numpy takes float16, float32, float64"),

@@ -9,9 +9,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import logitkit as lk
 from logitkit import _cli
+from logitkit.validate import _install
 
 A = (3 * np.random.default_rng(0).normal(size=(30, 40))).astype(np.float32)
 
@@ -34,6 +36,9 @@ def run(tmp_path, monkeypatch, capsys):
         (A.astype(ml_dtypes.bfloat16), ["--precision", "bfloat16"]),
         (np.asfortranarray(A.astype(ml_dtypes.bfloat16)), ["--precision", "bfloat16"]),
         (A + np.arange(40, dtype=np.float32), ["--axis", "0"]),
+        (A.astype(ml_dtypes.bfloat16).view("i2").astype(">i2"), ["--precision", "bfloat16"]),
+        (np.pad(A, [(0, 0), (0, 8)])[None], ["--classes", "40"]),
+        (lk.softmax(A), ["--probabilities", "b"]),
         (A * 1.01, ["--mean-tv", "0.1", "--max-tv", "0.1", "--max-centred", "1"]),
     ],
 )
@@ -87,13 +92,120 @@ def test_a_bad_file_gets_one_line(run, write, cause):
     assert cause in err
 
 
+@pytest.fixture
+def archives(run):
+    mask = np.arange(30) < 20
+    padded = np.where(mask[:, None], A, np.float32("nan"))
+    np.savez_compressed("one.npz", A)
+    np.savez("two.npz", **{"out:0": padded, "mask": mask})
+    np.savez("none.npz")
+    np.savez("objects.npz", logits={"a": 1})
+    safetensors.numpy.save_file({"logits": A.astype(ml_dtypes.bfloat16)}, "one.safetensors")
+    safetensors.numpy.save_file({"good": A, "bad": -A}, "two.safetensors")
+    for name in "npz", "safetensors":
+        Path(f"cut.{name}").write_bytes(Path(f"two.{name}").read_bytes()[:-9])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("one.npz", 0, "at float32"),
+        ("two.npz:out:0 --mask two.npz:mask", 0, "AGREE: 20 x 40"),
+        ("one.safetensors", 0, "at bfloat16"),
+        ("two.safetensors:good", 0, "AGREE"),
+        ("two.safetensors:bad", 1, "DIFFER"),
+        ("two.npz", 2, "two.npz:KEY, from 'out:0', 'mask'"),
+        ("two.safetensors:x", 2, "no array 'x'; it holds 'bad', 'good'"),
+        ("none.npz", 2, "holds no array"),
+        ("objects.npz", 2, "never loaded"),
+        ("cut.npz", 2, "cut.npz is truncated"),
+        ("cut.safetensors", 2, "cut.safetensors cannot be read"),
+        ("absent.safetensors", 2, "No such file"),
+        ("b.pt", 2, "convert it with numpy.save"),
+    ],
+)
+@pytest.mark.usefixtures("archives")
+def test_archives(run, arguments, status, words):
+    got, out, err = run("compare", "a.npy", *arguments.split())
+    assert (got, err.count("\n")) == (status, status == 2)
+    assert words in out + err
+
+
+@pytest.mark.usefixtures("archives")
+def test_nan_on_both_sides_could_not_be_compared(run):
+    status, out, err = run("compare", "two.npz:out:0", "two.npz:out:0")
+    assert (status, out[:12]) == (2, "NOT COMPARED")
+    assert "NaN is in 10 of 30 rows" in err
+
+
+def test_a_missing_extra_is_named(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    assert "logitkit[safetensors]" in run("compare", "a.npy", "b.safetensors")[2]
+
+
+def test_version(run, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run("--version")
+    assert capsys.readouterr().out == f"logitkit {lk.__version__}\n"
+
+
+def closed_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    return open(writer, "w")
+
+
+def full_disk():
+    if not Path("/dev/full").exists():
+        pytest.skip("this system has no /dev/full")
+    return open("/dev/full", "w")
+
+
+@pytest.mark.parametrize("sink", [closed_pipe, full_disk])
+def test_output_that_cannot_be_written_is_not_a_difference(run, sink):
+    command = [sys.executable, "-m", "logitkit", "compare", "a.npy", "a.npy"]
+    with sink() as output:
+        assert subprocess.run(command, stdout=output, stderr=output).returncode == 2
+
+
 def test_long_work_shows_progress_on_stderr(run, monkeypatch):
-    monkeypatch.setattr(_cli._Progress, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(_cli.Progress, "DELAY_SECONDS", 0)
     _, out, err = run("compare", "a.npy", "a.npy", "--json")
     assert json.loads(out)["ok"]
     assert err.endswith("100% done\n")
 
 
+@pytest.fixture
+def one_dtype(monkeypatch):
+    monkeypatch.setattr(_install, "FORMATS", ["float32"])
+
+
+@pytest.mark.usefixtures("one_dtype")
+def test_check_says_when_there_are_no_kernels(run):
+    with lk.portable():
+        status, out, _ = run("check", "--backend", "numpy")
+    assert status == 0
+    assert "no C++ kernels" in out
+    assert "Reinstall" in out
+
+
+@pytest.mark.usefixtures("one_dtype")
+def test_check_does_not_run_a_library_that_is_too_old(run, monkeypatch):
+    def code_path(x):
+        if not isinstance(x, np.ndarray):
+            raise ImportError("logitkit needs torch 2.7 or newer")
+        return lk.code_path(x)
+
+    monkeypatch.setattr(_install, "code_path", code_path)
+    with lk.portable():
+        status, out, _ = run("check", "--backend", "torch:cpu", "--backend", "numpy")
+    assert (status, out[:4]) == (0, "PASS")
+    assert "not run: torch:cpu (logitkit needs torch 2.7 or newer)" in out
+    status, _, err = run("check", "--backend", "torch:cpu")
+    assert (status, "needs torch 2.7" in err) == (2, True)
+
+
+@pytest.mark.usefixtures("one_dtype")
 def test_check_audits_the_default_path_and_the_definitions(run):
     status, out, _ = run("check", "--backend", "numpy", "--backend", "torch:cuda:99", "--json")
     report = json.loads(out)
@@ -101,6 +213,7 @@ def test_check_audits_the_default_path_and_the_definitions(run):
         path["path"]: path["in_use"] for path in report["paths"] if "float32" in path["dtypes"]
     }
     assert (status, paths) == (0, {"definitions": False, lk.code_path(A): True})
+    assert report["cpu_kernels"] == lk.code_path(A).startswith("cpu-")
     assert report["not_run"] == {"torch:cuda:99": "no such device"}
 
 
@@ -108,10 +221,11 @@ def test_check_audits_the_default_path_and_the_definitions(run):
     ("damage", "words"),
     [(lambda p: p * 1.01, "smallest failing input"), (lambda p: p / p.sum(-1)[:, None], "no live")],
 )
+@pytest.mark.usefixtures("one_dtype")
 def test_check_fails_on_a_broken_install(run, monkeypatch, damage, words):
-    softmax = lk.softmax
-    monkeypatch.setattr(lk, "softmax", lambda x: damage(softmax(x)))
-    status, out, _ = run("check", "--backend", "numpy")
+    monkeypatch.setattr(_install, "softmax", lambda x: damage(lk.softmax(x)))
+    with lk.portable():
+        status, out, _ = run("check", "--backend", "numpy")
     assert (status, out[:4]) == (1, "FAIL")
     assert words in out
 

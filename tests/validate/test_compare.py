@@ -1,14 +1,17 @@
 import json
 import tracemalloc
+from pathlib import Path
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import ml_dtypes
 import mpmath
 import numpy as np
 import pytest
+import scipy.special
 import torch
 
-from logitkit.validate import _compare, compare
+from logitkit.validate import _tiles, compare
 
 
 def logits(*shape, dtype=np.float32):
@@ -32,15 +35,17 @@ def exact_measures(a, b):
 @pytest.mark.parametrize("tile", [7, 50, 2**18])
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_measures_match_mpmath_however_the_input_is_tiled(monkeypatch, noise, tile, axis):
-    monkeypatch.setattr(_compare, "TILE_ENTRIES", tile)
     a = logits(3, 4, 20, dtype=np.float64)
     b = a + noise * np.random.default_rng(1).normal(size=a.shape)
     tv, kl, centred = np.array(list(map(exact_measures, a.reshape(12, 20), b.reshape(12, 20)))).T
-    shares = []
+    shares, whole = [], compare(a, b)
+    monkeypatch.setattr(_tiles, "TILE_ENTRIES", tile)
     report = compare(*(np.moveaxis(x, -1, axis) for x in (a, b)), axis, progress=shares.append)
     got = [report.mean_tv, report.max_tv, report.mean_kl, report.max_kl, report.max_centred]
     want = [tv.mean(), tv.max(), kl.mean(), kl.max(), centred.max()]
     np.testing.assert_allclose(got, want, rtol=1e-6)
+    assert report.rms_centred == pytest.approx(np.sqrt((a - b).var(axis=-1).mean()), rel=1e-6)
+    assert report.limits == whole.limits
     assert report.flips == (a.argmax(-1) != b.argmax(-1)).sum()
     for flip in report.widest_flips:
         row = a[flip.index]
@@ -108,7 +113,6 @@ inf, nan = np.inf, np.nan
     ("a", "b", "ok", "nan_mismatches", "mask_mismatches"),
     [
         ([0, 1, nan], [0, 1, 2], False, 1, 0),
-        ([0, 1, nan], [nan, nan, nan], True, 0, 0),
         ([0, 1, -inf], [0, 1, -inf], True, 0, 0),
         ([0, 1, -inf], [0, 1, -1e9], True, 0, 0),
         ([0, 1, -1e4], [0, 1, -3e38], True, 0, 0),
@@ -129,18 +133,97 @@ def test_special_values(a, b, ok, nan_mismatches, mask_mismatches):
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["ok"] is ok
 
 
-def test_nothing_but_nan_is_no_agreement():
-    assert not compare([[nan, 0]], [[nan, 0]]).ok
+@pytest.mark.parametrize(
+    ("row", "count"),
+    [([nan, 0, 1], count) for count in (1, 999, 1000)]
+    + [
+        (row, count)
+        for row in ([-inf] * 3, [0, -inf, -1e9], [inf] * 3, [inf, 0, 1], [0, 0, 0], [-1e9] * 3)
+        for count in (999, 1000)
+    ],
+)
+def test_rows_that_say_nothing_are_no_agreement(row, count):
+    a = logits(1000, 3)
+    a[:count] = row
+    report = compare(a, a)
+    assert (report.ok, report.differs) == (False, False)
+    assert str(report).startswith("NOT COMPARED")
+    assert f"{count:,} of 1,000 rows" in str(report)
+    if count < 1000:
+        assert compare(a, a, mask=np.arange(1000) >= count).ok
+
+
+def softmax(x):
+    return scipy.special.softmax(x, axis=-1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("spread", [0.1, 1, 5])
+def test_probabilities_are_refused_unless_declared(dtype, spread):
+    x = spread * logits(2, 50_257, dtype=np.float64)
+    p, q = softmax(x).astype(np.float32), softmax(x).astype(dtype)
+    with pytest.raises(ValueError, match=r"a and b look like probabilities.*probabilities=True"):
+        compare(p, q[::-1])
+    with pytest.raises(ValueError, match="probabilities='b'"):
+        compare(x, q)
+    compare(p, q, probabilities=True).assert_ok()
+    compare(x, q, probabilities="b").assert_ok()
+    unrelated = compare(p, q[::-1], probabilities=True)
+    assert not unrelated.ok
+    assert unrelated.max_tv == pytest.approx(abs(p[0] - p[1]).sum() / 2, rel=0.01)
+    assert not compare(p, q[::-1], probabilities=False).ok
+
+
+def test_probabilities_are_seen_across_tiles_and_beside_padding(monkeypatch):
+    monkeypatch.setattr(_tiles, "TILE_ENTRIES", 7)
+    p = np.r_[softmax(logits(1, 20)), np.zeros((3, 20))]
+    with pytest.raises(ValueError, match="look like probabilities"):
+        compare(p, p)
+    assert compare([[0.3, 0.7], [2, 1], [-1, 2]], [[0.3, 0.7], [2, 1], [-1, 2]]).ok
+
+
+@pytest.mark.parametrize("tile", [5, 40, 2**18])
+@pytest.mark.parametrize("make", [np.array, lambda m: torch.tensor(m).long(), lambda m: m[None]])
+def test_a_mask_keeps_the_coordinates(monkeypatch, tile, make):
+    monkeypatch.setattr(_tiles, "TILE_ENTRIES", tile)
+    a, mask = logits(3, 6, 10), np.arange(6) < np.array([[2], [0], [5]])
+    b = np.where(mask[..., None], a, np.float32(nan))
+    assert compare(a, b, mask=make(mask)).ok
+    b[2, 3] = b[2, 2]
+    report = compare(a.swapaxes(1, 2), b.swapaxes(1, 2), axis=1, mask=make(mask))
+    assert (report.ok, report.rows, report.masked_out) == (False, 7, 11)
+    assert [row.index for row in report.worst_rows] == [(2, 3)]
+    assert report.mean_tv == pytest.approx(compare(a[mask], b[mask]).mean_tv)
+
+
+def test_a_padded_vocabulary_and_a_leading_axis():
+    a = logits(4, 16)
+    assert compare(a[:, :13], a[None], classes=13).classes == 13
+    assert compare(a[None], a[:, :13], classes=13, mask=[1, 1, 0, 1]).ok
+    b = a.copy()
+    b[2, 12] += 1
+    assert compare(a, b, classes=12).ok
+    assert compare(a[None], b, classes=13).worst_rows[0].index == (0, 2)
+    assert compare(a.T, b.T[None], axis=0).worst_rows[0].index == (2,)
+
+
+@pytest.mark.parametrize("view", [torch.int16, torch.uint16])
+def test_bfloat16_as_16_bit_integers(view):
+    a = logits(4, 16)
+    bits = torch.tensor(a).bfloat16().view(view).numpy()
+    assert compare(a, bits, precision="bfloat16").ok
+    assert not compare(a[::-1], bits, precision="bfloat16").ok
+    assert "bfloat16's bits" in str(compare(a, bits))
 
 
 def test_a_masked_array_masks():
     assert compare(np.ma.array([0, 1, nan], mask=[0, 0, 1]), [0, 1, -inf]).ok
 
 
-@pytest.mark.parametrize("shape", [(2**12, 2**11), (2**23,), (2**11, 2**11, 2)])
+@pytest.mark.parametrize("shape", [(2**11, 2**10), (2**21,), (2**9, 2**9, 8)])
 def test_memory_does_not_grow_with_the_input(monkeypatch, shape):
-    monkeypatch.setattr(_compare, "TILE_ENTRIES", 2**14)
-    a = np.zeros(shape, np.float16, order="F")
+    monkeypatch.setattr(_tiles, "TILE_ENTRIES", 2**13)
+    a = np.zeros(shape, np.float32, order="F")
     tracemalloc.start()
     compare(a, a)
     _, peak = tracemalloc.get_traced_memory()
@@ -161,6 +244,22 @@ def test_assert_ok_raises_with_the_table():
     ("a", "b", "options", "error", "words"),
     [
         ([1, 2], [1, 2, 3], {}, ValueError, r"\(2,\) and b is \(3,\)"),
+        ([[5], [-5]], [[-5], [5]], {}, ValueError, "one class"),
+        ([1, 2], [1, 2, 3], {}, ValueError, "set classes"),
+        ([1, 2], [1, 2, 3], {"classes": 3}, ValueError, "classes is 3"),
+        ([1, 2], [1, 2], {"classes": 1}, ValueError, "classes is 1"),
+        ([1, 2], [[1, 2], [1, 2]], {}, ValueError, "shapes differ"),
+        ([[1, 2]], [[1, 2]], {"mask": [0]}, ValueError, "mask keeps no position"),
+        ([[1, 2]], [[1, 2]], {"mask": [-inf]}, ValueError, "mask holds -inf"),
+        (logits(2, 2, 3), logits(2, 2, 3), {"mask": [1, 0]}, ValueError, "one value a row"),
+        ([1, 2], [1, 2], {"probabilities": "yes"}, ValueError, "probabilities is 'yes'"),
+        ([0.2, 0.8], [0.4, 1.6], {"probabilities": True}, ValueError, "b sums to 2"),
+        ([0.2, 0.8], [-1, 2], {"probabilities": True}, ValueError, "b holds -1"),
+        ({"logits": [1, 2]}, [1, 2], {}, TypeError, "a is a dict.*'logits'"),
+        ([1, 2], Path("b.npy"), {}, TypeError, "b is the path.*load the file"),
+        (SimpleNamespace(logits=[1, 2]), [1, 2], {}, TypeError, r"pass its \.logits"),
+        ((logits(2, 3), [logits(4)]), [1, 2], {}, TypeError, "a is a tuple"),
+        (None, [1, 2], {}, TypeError, "a is a NoneType"),
         ([], [], {}, ValueError, "nothing to compare"),
         ([1, 2], [1, 2], {"axis": 1}, ValueError, "axis 1"),
         ([1, 2], [1j, 2], {}, TypeError, "b has dtype complex128"),

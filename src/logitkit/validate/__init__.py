@@ -1,14 +1,18 @@
-"""Find out whether a port, an array API function or a kernel is right."""
+"""Find out whether a port, an array API function or a kernel is right, and a model calibrated."""
 
 from ._across import BackendsReport, Run, across_backends
-from ._audit import AuditReport, Finding, audit
+from ._audit import audit
+from ._calibration import Bin, Calibration, calibration
 from ._compare import compare
 from ._comparison import Comparison, RowDifference
+from ._findings import AuditReport, Finding
 from ._report import Report
 
 __all__ = [
     "AuditReport",
     "BackendsReport",
+    "Bin",
+    "Calibration",
     "Comparison",
     "Finding",
     "Report",
@@ -16,5 +20,6 @@ __all__ = [
     "Run",
     "across_backends",
     "audit",
+    "calibration",
     "compare",
 ]

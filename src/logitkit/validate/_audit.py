@@ -1,94 +1,20 @@
 """Put somebody's softmax, log_softmax, logsumexp or cross-entropy through the hard cases."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 
-from ._backends import Backend, Function, find_backends
+from ._backends import Function, find_backends
 from ._cases import Case, hard_cases
-from ._grading import IMPRECISE, RIGHT, grade
-from ._host import FORMATS, Floats, as_array, dtype_name, to_logits
-from ._reference import Exact, exact
-from ._report import Report, one_line, table
+from ._findings import KINDS, AuditReport, Finding
+from ._host import FORMATS, dtype_name
+from ._sweeps import SWEEPS, sweep_cases
+from ._trial import Subject, Trial
 
 OPS = ("softmax", "log_softmax", "logsumexp", "cross_entropy")
-_KINDS = ("wrong", "imprecise", "convention")
-_FINDINGS_SHOWN = 4  # of each kind
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One input on which the function and the reference part.
-
-    Attributes:
-        kind: "wrong" for a wrong value or an exception; "imprecise" for a value outside
-            logitkit's accuracy bound that rounding in the textbook formula explains;
-            "convention" where mathematics leaves the answer open.
-        case: The name of the case.
-        dtype: The dtype of the input.
-        detail: What came back, and what was expected.
-    """
-
-    kind: Literal["wrong", "imprecise", "convention"]
-    case: str
-    dtype: str
-    detail: str
-
-
-@dataclass(frozen=True, repr=False)
-class AuditReport(Report):
-    """What `audit` found.
-
-    Attributes:
-        op: The operation.
-        backend: The library and device that it ran on.
-        strict: Whether imprecise values fail the verdict.
-        worst_ulp: For each dtype, the largest error in units in the last place of that dtype,
-            leaving out the cases that convention decides.
-        findings: Wrong values first, then imprecise ones, then conventions.
-        smallest_failure: The finding with the smallest input among those that fail the verdict.
-        smallest_input: That input, as a list of rows.
-        smallest_labels: Its labels, for cross-entropy.
-    """
-
-    op: str
-    backend: str
-    strict: bool
-    worst_ulp: dict[str, float]
-    findings: tuple[Finding, ...]
-    smallest_failure: Finding | None = None
-    smallest_input: list[list[float]] | None = None
-    smallest_labels: list[int] | None = None
-
-    @property
-    def ok(self) -> bool:
-        """Whether no value is wrong, nor imprecise if the audit is strict."""
-        return self.smallest_failure is None
-
-    def __str__(self) -> str:
-        errors = ", ".join(f"{ulp:.3g} in {dtype}" for dtype, ulp in self.worst_ulp.items())
-        lines = [
-            f"{'PASS' if self.ok else 'FAIL'}: {self.op} on {self.backend}",
-            f"worst error in ULP: {errors}",
-        ]
-        if failure := self.smallest_failure:
-            labels = f" with labels {self.smallest_labels}" if self.smallest_labels else ""
-            shown = _show(np.array(self.smallest_input))
-            lines.append(f"smallest failing input: {failure.dtype} {shown}{labels}")
-            lines.append(f"  {failure.detail}")
-        rows = []
-        for kind in _KINDS:
-            found = [[kind, f.case, f.dtype, f.detail] for f in self.findings if f.kind == kind]
-            rows += found[:_FINDINGS_SHOWN]
-            if len(found) > _FINDINGS_SHOWN:
-                rows.append([kind, f"and {len(found) - _FINDINGS_SHOWN} more", "", ""])
-        if rows:
-            lines.append(table(rows))
-        if failure and failure.kind == "imprecise":
-            lines.append("No value is wrong outright: strict=False accepts these.")
-        return "\n".join(lines)
+_ROWS_TRIED_ALONE = 16
 
 
 def audit(
@@ -98,6 +24,8 @@ def audit(
     *,
     dtypes: Iterable[Any] = ("float32", "float64"),
     strict: bool = True,
+    gradients: bool | None = None,
+    sweep: Literal["full", "short", "none"] | None = None,
 ) -> AuditReport:
     """Test an implementation on hard cases against a 50-digit reference.
 
@@ -113,6 +41,10 @@ def audit(
             "array_api_strict", optionally with a device, as in "torch:cuda" or "jax:gpu:1".
         dtypes: Any of "bfloat16", "float16", "float32" and "float64".
         strict: Whether values that are merely imprecise fail the verdict.
+        gradients: Whether to audit the gradient too. By default it is audited on PyTorch and JAX,
+            unless `fn` is forward-only, which the report then says. True fails such a function.
+        sweep: How many row counts, widths and places of the maximum to try, besides the hard
+            cases. By default "full", but "short" on JAX, which compiles for each shape.
 
     Returns:
         The worst error, the smallest failing input and every finding.
@@ -132,6 +64,8 @@ def audit(
         raise TypeError(f"fn is {fn!r}, but it must be the function to audit")
     if op not in OPS:
         raise ValueError(f"op is {op!r}, but it must be one of {', '.join(OPS)}")
+    if sweep not in (None, *SWEEPS, "none"):
+        raise ValueError(f"sweep is {sweep!r}, but it must be 'full', 'short' or 'none'")
     found, absent = find_backends([backend])
     if not found:
         raise ValueError(f"backend {backend!r} cannot run here: {absent[backend]}")
@@ -141,98 +75,69 @@ def audit(
     if not names or not set(names) <= set(available):
         raise ValueError(f"dtypes is {names}, but {target.name} takes {', '.join(available)}")
 
-    trials = [_try(fn, op, target, dtype, case) for dtype in names for case in hard_cases(dtype)]
-    worst_ulp = {dtype: max(t.ulp for t in trials if t.dtype == dtype) for dtype in names}
-    findings = [finding for trial in trials for finding in trial.findings]
+    if gradients and not target.differentiates:
+        raise ValueError(f"gradients is True, but {target.name} has none; use torch or jax")
+
+    subject = Subject(fn, op, target, target.differentiates and gradients is not False)
+    findings = []
+    if subject.gradients and gradients is None:
+        causes = [subject.why_forward_only(hard_cases(dtype)[0], dtype) for dtype in names]
+        if all(causes):
+            subject = replace(subject, gradients=False)
+            findings.append(Finding("convention", "-", "-", f"has no gradient: {causes[0]}"))
+    sweep = sweep or ("short" if target.compiles_each_shape else "full")
+    swept = [] if sweep == "none" else list(sweep_cases(SWEEPS[sweep], target.layouts))
+    trials = [subject.attempt(case, dtype) for dtype in names for case in hard_cases(dtype) + swept]
+
+    findings += [trial.finding for trial in trials if trial.finding]
     findings += dict.fromkeys(habit for trial in trials for habit in trial.habits)
-    findings.sort(key=lambda finding: _KINDS.index(finding.kind))
-    summary = (op, target.name, strict, worst_ulp, tuple(findings))
+    findings.sort(key=lambda finding: KINDS.index(finding.kind))
+    worst_ulp = {dtype: max(t.ulp for t in trials if t.dtype == dtype) for dtype in names}
+    report = AuditReport(
+        op, target.name, strict, worst_ulp, tuple(findings), gradients=subject.gradients
+    )
     for kind in ("wrong", "imprecise") if strict else ("wrong",):
         if failures := [trial for trial in trials if trial.shows(kind)]:
-            first = min(failures, key=lambda trial: trial.case.logits.size)
-            least = _shrink(first, lambda case, dtype: _try(fn, op, target, dtype, case))
-            labels = list(least.case.labels) if op == "cross_entropy" else None
-            return AuditReport(*summary, least.findings[0], least.case.logits.tolist(), labels)
-    return AuditReport(*summary)
+            least = _shrink(subject, min(failures, key=lambda trial: trial.case.logits.size), kind)
+            return replace(
+                report,
+                smallest_failure=least.finding,
+                smallest_input=least.case.logits.tolist(),
+                smallest_labels=list(least.case.labels) if op == "cross_entropy" else None,
+                smallest_layout=least.case.layout,
+            )
+    return report
 
 
-class _Trial(NamedTuple):
-    case: Case
-    dtype: str
-    ulp: float
-    findings: list[Finding]  # none, or one about the values
-    habits: list[Finding]  # conventions that do not depend on the case
-
-    def shows(self, kind: str) -> bool:
-        return any(finding.kind == kind for finding in self.findings)
-
-
-def _try(fn: Function, op: str, backend: Backend, dtype: str, case: Case) -> _Trial:
-    habits: list[str] = []
-
-    def trial(ulp: float, kind: Any = None, detail: str = "") -> _Trial:
-        if case.by_convention:
-            ulp, kind = 0.0, kind and "convention"
-        findings = [Finding(kind, case.name, dtype, detail)] if kind else []
-        conventions = [Finding("convention", "-", dtype, habit) for habit in habits]
-        return _Trial(case, dtype, ulp, findings, conventions)
-
-    try:
-        with backend.scope([dtype]):
-            arguments = [backend.asarray(case.logits, dtype)]
-            if op == "cross_entropy":
-                arguments.append(backend.asarray(np.array(case.labels), "int64"))
-            result = as_array(fn(*arguments))
-            got = to_logits(result)
-            if not np.array_equal(to_logits(arguments[0]), case.logits, equal_nan=True):
-                habits.append("writes to its input")
-    except Exception as error:
-        return trial(np.inf, "wrong", f"raises {one_line(error)}")
-    if (returned := dtype_name(result.dtype)) != dtype:
-        habits.append(f"returns {returned}")
-
-    want = exact(op, case.logits, case.labels)
-    if op == "cross_entropy" and got.ndim == 0:
-        want = Exact(*(field.mean(keepdims=True) for field in want))
-    if got.squeeze().shape != want.value.squeeze().shape:
-        return trial(np.inf, "wrong", f"gives shape {got.shape} for {want.value.shape}")
-    got = got.reshape(want.value.shape)
-    level, ulp, index = grade(got, want, dtype, logarithmic=op != "softmax")
-    if level == RIGHT:
-        return trial(ulp)
-    place = f" at {list(index)}" if got.size > 1 else ""
-    digits = 17 if dtype == "float64" and level == IMPRECISE else 8
-    detail = f"gives {got[index]:.{digits}g} for {want.value[index]:.{digits}g}{place}"
-    return trial(ulp, "imprecise" if level == IMPRECISE else "wrong", detail)
-
-
-def _shrink(failure: _Trial, attempt: Callable[[Case, str], _Trial]) -> _Trial:
+def _shrink(subject: Subject, failure: Trial, kind: str) -> Trial:
     """Drop rows, then trailing classes, for as long as the same kind of failure remains."""
-    kind, dtype, case = failure.findings[0].kind, failure.dtype, failure.case
-    if len(case.labels) > 1:
-        alone = (
-            attempt(case._replace(logits=row[None], labels=(label,)), dtype)
-            for row, label in zip(case.logits, case.labels, strict=True)
-        )
-        failure = next((trial for trial in alone if trial.shows(kind)), failure)
+
+    def attempt(case: Case, rows: slice, width: int | None = None) -> Trial | None:
+        logits = case.logits[rows, :width]
+        labels = tuple(min(label, logits.shape[1] - 1) for label in case.labels[rows])
+        trial = subject.attempt(case._replace(logits=logits, labels=labels), failure.dtype)
+        return trial if trial.shows(kind) else None
+
+    case = failure.case
+    rows = len(case.labels)
+    alone = (attempt(case, slice(row, row + 1)) for row in range(min(rows, _ROWS_TRIED_ALONE)))
+    fewer = next(filter(None, alone), None) or _bisect(lambda n: attempt(case, slice(n)), 1, rows)
+    failure = fewer or failure
     case = failure.case
     # Three classes are as readable as fewer, and the live entries of a row must not all go.
     passing = max(2, int((case.logits != -np.inf).argmax(axis=1).max()))
-    while (failing := failure.case.logits.shape[1]) - passing > 1:
-        width = (passing + failing) // 2
-        labels = tuple(min(label, width - 1) for label in case.labels)
-        trial = attempt(case._replace(logits=case.logits[:, :width], labels=labels), dtype)
-        if trial.shows(kind):
-            failure = trial
+    return (
+        _bisect(lambda n: attempt(case, slice(None), n), passing, case.logits.shape[1]) or failure
+    )
+
+
+def _bisect(attempt: Callable[[int], Trial | None], passing: int, failing: int) -> Trial | None:
+    """Return the smallest failure that bisection finds between two sizes, if any."""
+    smallest = None
+    while failing - passing > 1:
+        size = (passing + failing) // 2
+        if trial := attempt(size):
+            smallest, failing = trial, size
         else:
-            passing = width
-    return failure
-
-
-def _show(logits: Floats) -> str:
-    def row(values: Floats) -> str:
-        cells = [f"{value:.8g}" for value in values[:4]]
-        return f"[{', '.join(cells)}{f', ... {len(values):,} in all' if len(values) > 4 else ''}]"
-
-    more = f", ... {len(logits)} rows" if len(logits) > 2 else ""
-    return f"[{', '.join(map(row, logits[:2]))}{more}]"
+            passing = size
+    return smallest

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._host import FORMATS, dtype_name, is_floating
+from ._layouts import CONTIGUOUS, LAYOUTS, REVERSED
 from ._report import one_line
 
 Function = Callable[..., Any]
@@ -22,6 +23,8 @@ class Backend:
     module_name: ClassVar[str] = "numpy"
     compiler: ClassVar[str | None] = None
     differentiates: ClassVar[bool] = False
+    compiles_each_shape: ClassVar[bool] = False
+    layouts: ClassVar[tuple[str, ...]] = tuple(name for name in LAYOUTS if name != CONTIGUOUS)
 
     def __init__(self, name: str, module: Any, device: Any = None) -> None:
         self.name, self.module, self.device = name, module, device
@@ -36,7 +39,7 @@ class Backend:
 
     def asarray(self, values: NDArray[Any], dtype: str) -> Any:
         """Copy host values to the device. Call it inside `scope`."""
-        return self.module.asarray(values.astype(dtype))
+        return self.module.asarray(values.astype(dtype, order="C"))
 
     def owns(self, x: Any) -> bool:
         """Whether `x` belongs to this library and device."""
@@ -59,6 +62,10 @@ class Backend:
         """Differentiate with respect to each floating array."""
         return ()
 
+    def vjp(self, fn: Function, x: Any) -> Function:
+        """Run `fn(x)`. Return the function from its result's gradient to that of `x`."""
+        raise TypeError(f"{self.name} has no gradients")
+
 
 def _floating_positions(arrays: Sequence[Any]) -> list[int]:
     return [i for i, x in enumerate(arrays) if is_floating(dtype_name(x.dtype))]
@@ -68,6 +75,7 @@ class _Torch(Backend):
     module_name = "torch"
     compiler = "torch.compile"
     differentiates = True
+    layouts = tuple(name for name in Backend.layouts if name != REVERSED)  # no negative strides
 
     @classmethod
     def devices(cls, module: Any) -> dict[str, Any]:
@@ -82,7 +90,7 @@ class _Torch(Backend):
         return (self.device.type, dtype) != ("mps", "float64")
 
     def asarray(self, values: NDArray[Any], dtype: str) -> Any:
-        host = values.astype("float32" if dtype == "bfloat16" else dtype)
+        host = values.astype("float32" if dtype == "bfloat16" else dtype, order="C")
         return self.module.from_numpy(host).to(self.device, getattr(self.module, dtype))
 
     def owns(self, x: Any) -> bool:
@@ -106,11 +114,20 @@ class _Torch(Backend):
             return [self.module.zeros_like(leaf) for leaf in leaves]
         return self.module.autograd.grad(scalar, leaves, materialize_grads=True)
 
+    def vjp(self, fn: Function, x: Any) -> Function:
+        with self.module.enable_grad():
+            result = fn(x.requires_grad_().clone())
+        if not result.requires_grad:
+            raise TypeError("the result is detached from the input")
+        return lambda upstream: self.module.autograd.grad(result, x, upstream)[0]
+
 
 class _Jax(Backend):
     module_name = "jax"
     compiler = "jax.jit"
+    compiles_each_shape = True
     differentiates = True
+    layouts = ()
 
     @classmethod
     def devices(cls, module: Any) -> dict[str, Any]:
@@ -143,6 +160,10 @@ class _Jax(Backend):
     def gradients(self, scalar_fn: Function, arrays: Sequence[Any]) -> Sequence[Any]:
         return self.module.grad(scalar_fn, argnums=_floating_positions(arrays))(*arrays)
 
+    def vjp(self, fn: Function, x: Any) -> Function:
+        pull_back = self.module.vjp(fn, x)[1]
+        return lambda upstream: pull_back(upstream)[0]
+
 
 class _CuPy(Backend):
     module_name = "cupy"
@@ -161,6 +182,7 @@ class _CuPy(Backend):
 
 class _Dask(Backend):
     module_name = "dask.array"
+    layouts = ()
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, self.module.Array)
@@ -168,6 +190,7 @@ class _Dask(Backend):
 
 class _Strict(Backend):
     module_name = "array_api_strict"
+    layouts = ()
 
     def supports(self, dtype: str) -> bool:
         return dtype not in FORMATS or hasattr(self.module, dtype)

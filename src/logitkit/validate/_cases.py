@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._host import FORMATS, Floats
+from ._layouts import CONTIGUOUS
 
 # More terms than a float16 sum can hold, and no multiple of a vector width.
 LONG_ROW = 70_001
@@ -16,6 +17,7 @@ class Case(NamedTuple):
     logits: Floats  # (rows, classes), exact in the dtype under test
     labels: tuple[int, ...]
     by_convention: bool = False  # mathematics leaves the answer open
+    layout: str = CONTIGUOUS
 
 
 def hard_cases(dtype: str) -> list[Case]:

@@ -4,37 +4,64 @@ They are written out in NumPy, so a fault in a logitkit kernel cannot hide a dif
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._host import Floats
 
-# Models also mask with -1e4, -1e9 or the dtype's minimum, so this far below the row's maximum
-# counts as masked. Entries beyond LIVE have no probability in float64. The gap between the two
-# keeps rounding from looking like a mask mismatch.
+# Models also mask with -1e4, -1e9 or the dtype's minimum, so a log-probability below MASKED counts
+# as masked. Entries below LIVE have no probability in float64. The gap between the two keeps
+# rounding from looking like a mask mismatch.
 MASKED = -5000.0
 LIVE = -745.0
+# Entries further than this below the maximum move no mass, and may be a mask of -100.
+LIKELY = -50.0
 
 # Each call walks the same rows once, a stretch of classes at a time, and yields the stretch's
 # first class and its values: shape (2, rows, classes), for the two arrays.
 Tiles = Callable[[], Iterable[tuple[int, Floats]]]
+PASSES = 3
 
 
 class Distances(NamedTuple):
-    """One value a row. Rows that hold NaN have distance 0 and are flagged."""
+    """One value a row, or (2, rows) for each side's. Rows that hold NaN have distance 0."""
 
     total_variation: Floats
     kl: Floats
-    centred: Floats
+    centred: Floats  # the largest
+    centred_squares: Floats  # summed
+    entries: Floats  # that are unmasked on both sides
     top: NDArray[np.intp]  # (2, rows)
     margin: Floats
     nan: NDArray[np.bool_]  # (2, rows)
     mask_mismatch: NDArray[np.bool_]
+    impurity: Floats
+    logsumexp: Floats  # (2, rows)
+    mean: Floats  # (2, 2, rows): of the unmasked, then the likely, entries of each side
+    spread: Floats  # their standard deviation, or 0 in a row with NaN or +inf
 
 
-def distances(tiles: Tiles, rows: int) -> Distances:
+class _Moments:
+    """Each row's mean and sum of squared deviations, merged a tile at a time."""
+
+    def __init__(self, *shape: int) -> None:
+        self.count, self.mean, self.squares = np.zeros((3, *shape))
+
+    def add(self, values: Floats, where: NDArray[np.bool_]) -> None:
+        # Masked reductions are slow, and most tiles need none.
+        keep = True if where.all() else where
+        count = values.shape[-1] if keep is True else where.sum(axis=-1)
+        mean = values.sum(axis=-1, where=keep) / np.maximum(count, 1)
+        squares = np.square(values - mean[..., None]).sum(axis=-1, where=keep)
+        step, share = mean - self.mean, count / np.maximum(self.count + count, 1)
+        self.squares += squares + step**2 * self.count * share
+        self.mean += step * share
+        self.count += count
+
+
+def distances(tiles: Tiles, rows: int, masked: float = MASKED, live: float = LIVE) -> Distances:
     with np.errstate(all="ignore"):
         peak, top = _peaks(tiles, rows)
         nan = np.isnan(peak)
@@ -49,19 +76,48 @@ def distances(tiles: Tiles, rows: int) -> Distances:
                 result[:, skipped] = -np.inf
             return result
 
-        total, centred, margin, mismatch = _scan_logits(tiles, shifted, top)
-        log_total = np.log(np.maximum(total, 1.0))  # a row with no live entry sums to 0
-        variation, kl = np.zeros((2, rows))
+        total, sizes = np.zeros((2, rows)), [_Moments(2, rows), _Moments(2, rows)]
         for _, tile in tiles():
-            log_p, log_q = logs = shifted(tile) - log_total[..., None]
+            both = shifted(tile)
+            total += np.exp(both).sum(axis=-1)
+            for size, lowest in zip(sizes, (MASKED, LIKELY), strict=True):
+                size.add(both, both > lowest)
+        log_total = np.log(np.maximum(total, 1.0))  # a row with no live entry sums to 0
+
+        variation, kl, margin, purity = np.zeros((4, rows))
+        low, high = np.full(rows, np.inf), np.full(rows, -np.inf)
+        gaps, mismatch = _Moments(rows), np.zeros(rows, dtype=bool)
+        for start, tile in tiles():
+            a, b = both = shifted(tile)
+            logs = both - log_total[..., None]
             p, q = np.exp(logs)
             variation += np.abs(p - q).sum(axis=-1) / 2
-            # Adding q - p, which sums to 0, makes every term non-negative, so nothing cancels.
-            gap = log_p - log_q
-            terms = np.where(gap > -1, p * (gap + np.expm1(-gap)), p * gap + (q - p))
-            kl += np.where(p > 0, terms, q).sum(axis=-1)
-    variation[(total[0] == 0) != (total[1] == 0)] = 1.0
-    return Distances(variation, np.maximum(kl, 0.0), centred, top, margin, nan, mismatch)
+            kl += _kl(p, q, logs[0] - logs[1])
+            purity += (p * q).sum(axis=-1)
+            gap, unmasked = a - b, logs.min(axis=0) > masked
+            mismatch |= (~unmasked & (logs.max(axis=0) > live)).any(axis=-1)
+            gaps.add(gap, unmasked)
+            low = np.minimum(low, gap.min(axis=-1, where=unmasked, initial=np.inf))
+            high = np.maximum(high, gap.max(axis=-1, where=unmasked, initial=-np.inf))
+            rival = top[1] - start
+            (flipped,) = np.nonzero((top[0] != top[1]) & (rival >= 0) & (rival < a.shape[1]))
+            margin[flipped] = np.abs(a[flipped, rival[flipped]])
+        variation[(total[0] == 0) != (total[1] == 0)] = 1.0
+        return Distances(
+            total_variation=variation,
+            kl=np.maximum(kl, 0.0),
+            centred=np.maximum(high - gaps.mean, gaps.mean - low).clip(min=0),
+            centred_squares=gaps.squares,
+            entries=gaps.count,
+            top=top,
+            margin=margin,
+            nan=nan,
+            mask_mismatch=mismatch,
+            impurity=(1 - purity).clip(min=0),
+            logsumexp=peak + log_total,
+            mean=np.stack([size.mean for size in sizes]) + peak,
+            spread=np.sqrt([size.squares / np.maximum(size.count, 1) for size in sizes]),
+        )
 
 
 def _peaks(tiles: Tiles, rows: int) -> tuple[Floats, NDArray[np.intp]]:
@@ -73,28 +129,7 @@ def _peaks(tiles: Tiles, rows: int) -> tuple[Floats, NDArray[np.intp]]:
     return peak, top
 
 
-def _scan_logits(
-    tiles: Tiles, shifted: Callable[[Floats], Floats], top: NDArray[np.intp]
-) -> tuple[Floats, Floats, Floats, NDArray[Any]]:
-    """Return each row's two sums of exponentials, centred difference, margin and mask verdict."""
-    rows = top.shape[1]
-    total = np.zeros((2, rows))
-    gap_sum, count, margin = np.zeros((3, rows))
-    low, high = np.full(rows, np.inf), np.full(rows, -np.inf)
-    mismatch = np.zeros(rows, dtype=bool)
-    for start, tile in tiles():
-        a, b = both = shifted(tile)
-        total += np.exp(both).sum(axis=-1)
-        unmasked = np.minimum(a, b) > MASKED
-        mismatch |= (~unmasked & (np.maximum(a, b) > LIVE)).any(axis=-1)
-        gap = a - b
-        count += unmasked.sum(axis=-1)
-        gap_sum += gap.sum(axis=-1, where=unmasked)
-        low = np.minimum(low, gap.min(axis=-1, where=unmasked, initial=np.inf))
-        high = np.maximum(high, gap.max(axis=-1, where=unmasked, initial=-np.inf))
-        rival = top[1] - start
-        (flipped,) = np.nonzero((top[0] != top[1]) & (rival >= 0) & (rival < a.shape[1]))
-        margin[flipped] = np.abs(a[flipped, rival[flipped]])
-    centre = gap_sum / count
-    centred = np.where(count > 0, np.maximum(high - centre, centre - low), 0.0)
-    return total, centred, margin, mismatch
+def _kl(p: Floats, q: Floats, gap: Floats) -> Floats:
+    # Adding q - p, which sums to 0, makes every term non-negative, so nothing cancels.
+    terms = np.where(gap > -1, p * (gap + np.expm1(-gap)), p * gap + (q - p))
+    return np.where(p > 0, terms, q).sum(axis=-1)

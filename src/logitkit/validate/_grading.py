@@ -18,8 +18,11 @@ class Grade(NamedTuple):
     place: tuple[int, ...]
 
 
-def grade(got: Floats, want: Exact, dtype: str, logarithmic: bool) -> Grade:
-    """Hold `got` to the bound `(8 + 2d) eps`. Beyond it, tell lost digits from wrong values."""
+def grade(got: Floats, want: Exact, dtype: str, logarithmic: bool, terms: int = 0) -> Grade:
+    """Hold `got` to the bound `(8 + 2d) eps`. Beyond it, tell lost digits from wrong values.
+
+    The bound is for values. A gradient may also lose what a plain sum of `terms` terms does.
+    """
     eps, smallest_normal, largest = FORMATS[dtype]
     with np.errstate(all="ignore"):
         overflows = np.where(want.scale > largest, np.sign(want.value) * np.inf, want.value)
@@ -38,7 +41,8 @@ def grade(got: Floats, want: Exact, dtype: str, logarithmic: bool) -> Grade:
         bound = (8 + 2 * distance) * eps
         # The textbook formulas round at 1 inside the logarithm, and lose digits in long sums.
         textbook = np.maximum(bound, eps**0.5) * (np.maximum(scale, 1) if logarithmic else scale)
-        level = (error > bound * scale).astype(int) + (error > textbook)
+        summed = bound + terms / 2 * min(eps, FORMATS["float32"].eps)
+        level = (error > np.minimum(summed * scale, textbook)).astype(int) + (error > textbook)
     worst = np.where(level == level.max(), ulp, -1).argmax()
     index = tuple(map(int, np.unravel_index(worst, got.shape)))
     return Grade(int(level.max()), float(ulp.max()), index)

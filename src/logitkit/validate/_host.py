@@ -1,5 +1,7 @@
 """Read arrays of any library, device and dtype into NumPy."""
 
+import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import array_api_compat as compat  # type: ignore[import-untyped, unused-ignore]
@@ -10,6 +12,8 @@ Floats: TypeAlias = NDArray[np.float64]
 
 # np.save keeps the bits of an ml_dtypes.bfloat16 array but records only their width.
 RAW_16_BITS = "void16"
+# PyTorch cannot hand bfloat16 to NumPy at all, so people save a view of it as these.
+INTEGERS_16 = ("int16", "uint16")
 
 
 class FloatFormat(NamedTuple):
@@ -30,6 +34,39 @@ FORMATS = {
 def as_array(x: Any) -> Any:
     """Leave arrays where they are; give anything else to NumPy."""
     return x if compat.is_array_api_obj(x) else np.asarray(x)
+
+
+def require_array(x: Any, argument: str) -> Any:
+    """As `as_array`, but name what was passed in an array's place."""
+    if compat.is_array_api_obj(x):
+        return x
+    kind = f"{argument} is a {type(x).__name__}, not an array"
+    if isinstance(x, str | bytes | os.PathLike):
+        raise TypeError(
+            f"{argument} is the path or text {x!r}, not an array; load the file first, as"
+            " numpy.load does (the command `logitkit compare` takes files)"
+        )
+    if hasattr(x, "logits") and not hasattr(x, "__array__"):
+        raise TypeError(f"{kind}; pass its .logits")
+    if isinstance(x, Mapping):
+        raise TypeError(f"{kind}; pass one of its entries: {list_some(list(map(repr, x)))}")
+    try:
+        array = np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{kind}, and its items do not stack; pass one array") from error
+    if array.dtype == object and not array.ndim:
+        raise TypeError(kind)
+    return array
+
+
+def list_some(names: list[str], most: int = 8) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return (", ".join(names[:most]) or "none") + more
+
+
+def require_count(value: Any, argument: str, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{argument} is {value!r}, but it must be an integer of {least} or more")
 
 
 def dtype_name(dtype: Any) -> str:
@@ -56,7 +93,7 @@ def to_numpy(x: Any) -> NDArray[Any]:
     name = dtype_name(x.dtype)
     foreign = name.startswith(("bfloat", "float8"))
     if name == RAW_16_BITS:
-        return (np.asarray(x).view("<u2").astype(np.uint32) << 16).view(np.float32)
+        return _from_bfloat16_bits(np.asarray(x).view("<u2"))
     if compat.is_torch_array(x):
         x = x.detach().cpu()
         return (x.float() if foreign else x).numpy(force=True)
@@ -67,9 +104,20 @@ def to_numpy(x: Any) -> NDArray[Any]:
     return np.asarray(x, dtype=np.float32 if foreign else None)
 
 
-def to_logits(x: Any) -> Floats:
-    """Copy `x` to contiguous float64, with -inf under the mask of a NumPy masked array."""
-    values = np.array(to_numpy(x), dtype=np.float64, order="C")
+def _from_bfloat16_bits(bits: NDArray[Any]) -> NDArray[np.float32]:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def to_logits(x: Any, bits: bool = False) -> Floats:
+    """Copy `x` to contiguous float64, with -inf under the mask of a NumPy masked array.
+
+    With `bits`, 16-bit integers are the bits of bfloat16.
+    """
+    host = to_numpy(x)
+    if bits and host.dtype.name in INTEGERS_16:
+        host = _from_bfloat16_bits(host)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        values = np.array(host, dtype=np.float64, order="C")
     if np.ma.is_masked(x):
         values[x.mask] = -np.inf
     return values

@@ -2,21 +2,25 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-import logitkit as lk
+from logitkit import code_path, cross_entropy, log_softmax, logsumexp, portable, softmax
 
-from ._audit import OPS, AuditReport, audit
+from ._audit import OPS, audit
 from ._backends import Backend, find_backends
+from ._findings import AuditReport
 from ._host import FORMATS
 from ._report import Report, one_line, table
 
-_GPU_KERNELS_SETTING = "LOGITKIT_TRITON"
+_NO_KERNELS = (
+    "This install has no C++ kernels, so NumPy arrays and CPU tensors run several times slower.\n"
+    "Reinstall logitkit from a wheel for this platform, or from source with a C++ compiler\n"
+    "installed; `pip install -v --no-cache-dir` shows why a build fails."
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class InstallReport(Report):
     paths: list[PathResult]
     raised: dict[str, str]
     not_run: dict[str, str]
+    cpu_kernels: bool
 
     @property
     def ok(self) -> bool:
@@ -69,58 +74,77 @@ class InstallReport(Report):
         lines = [f"{'PASS' if self.ok else 'FAIL'}: {', '.join(OPS)}", table(rows)]
         lines += [f"FAIL: {name} raised {error}" for name, error in self.raised.items()]
         lines += [f"not run: {name} ({reason})" for name, reason in self.not_run.items()]
+        if not self.cpu_kernels:
+            lines.append(_NO_KERNELS)
         return "\n".join(lines + details)
 
 
 def check_install(names: Iterable[str] | None, progress: Callable[[float], None]) -> InstallReport:
     backends, not_run = find_backends(names)
-    if not backends:
-        reasons = ", ".join(f"{name} ({reason})" for name, reason in not_run.items())
-        raise ValueError(f"no backend can run: {reasons}")
     paths: list[PathResult] = []
     raised = {}
     for done, backend in enumerate(backends):
         try:
+            if cause := _refusal(backend):
+                not_run[backend.name] = cause
+                continue
             for share, path in _check_backend(backend):
                 paths.append(path)
                 progress((done + share) / len(backends))
         except Exception as error:  # a device that is listed may still refuse an array
             raised[backend.name] = one_line(error)
         progress((done + 1) / len(backends))
-    return InstallReport(paths, raised, not_run)
+    if not paths and not raised:
+        reasons = ", ".join(f"{name} ({reason})" for name, reason in not_run.items())
+        raise ValueError(f"no backend can run: {reasons}")
+    cpu_kernels = code_path(np.zeros((2, 3), np.float32)) != "definitions"
+    return InstallReport(paths, raised, not_run, cpu_kernels)
+
+
+def _refusal(backend: Backend) -> str:
+    """Return logitkit's reason for refusing a library that is too old, or ""."""
+    try:
+        _path(backend, "float32")
+    except ImportError as error:
+        return " ".join(str(error).split())
+    return ""
+
+
+def _path(backend: Backend, dtype: str) -> str:
+    with backend.scope([dtype]):
+        return code_path(backend.asarray(np.zeros((2, 3)), dtype))
 
 
 def _check_backend(backend: Backend) -> Iterator[tuple[float, PathResult]]:
-    """Audit the default path, then each that a setting selects. Yield the share done and each."""
-    settings: list[Callable[[], Any]] = [contextlib.nullcontext, lk.portable]
-    if ":cuda" in backend.name:
-        settings.append(_gpu_kernels)
-    functions = {op: getattr(lk, op) for op in OPS}
-    functions["cross_entropy"] = functools.partial(lk.cross_entropy, reduction="none")
+    """Audit the default path, then the definitions. Yield the share done and each result."""
+    settings: list[Callable[[], Any]] = [contextlib.nullcontext, portable]
     audited = set()
     for done, setting in enumerate(settings, start=1):
         with setting():
             served: dict[str, list[str]] = {}
             for dtype in filter(backend.supports, FORMATS):
-                with backend.scope([dtype]):
-                    path = lk.code_path(backend.asarray(np.zeros((2, 3)), dtype))
+                path = _path(backend, dtype)
                 if (path, dtype) not in audited:
                     audited.add((path, dtype))
                     served.setdefault(path, []).append(dtype)
             for path, dtypes in served.items():
-                audits = [audit(functions[op], op, backend.name, dtypes=dtypes) for op in OPS]
-                result = PathResult(backend.name, path, setting is settings[0], dtypes, audits)
-                yield done / len(settings), result
+                in_use = setting is settings[0]
+                audits = _audit_path(backend, path, in_use, dtypes)
+                yield done / len(settings), PathResult(backend.name, path, in_use, dtypes, audits)
 
 
-@contextlib.contextmanager
-def _gpu_kernels() -> Iterator[None]:
-    before = os.environ.get(_GPU_KERNELS_SETTING)
-    os.environ[_GPU_KERNELS_SETTING] = "1"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_GPU_KERNELS_SETTING]
-        else:
-            os.environ[_GPU_KERNELS_SETTING] = before
+def _audit_path(backend: Backend, path: str, in_use: bool, dtypes: list[str]) -> list[AuditReport]:
+    losses = functools.partial(cross_entropy, reduction="none")
+    functions: list[Any] = [softmax, log_softmax, logsumexp, losses]
+    # Only hand-written kernels have blocks and strides to get wrong.
+    sweep: Any = "none" if path in ("definitions", "xla") else "full"
+    with_gradients = dtypes if backend.differentiates else []
+    if backend.compiles_each_shape:  # a backward pass takes twice as long again to compile
+        with_gradients = [name for name in dtypes if name == "float32" and in_use]
+    groups = {True: with_gradients, False: [name for name in dtypes if name not in with_gradients]}
+    return [
+        audit(fn, op, backend.name, dtypes=group, gradients=gradients, sweep=sweep)
+        for fn, op in zip(functions, OPS, strict=True)
+        for gradients, group in groups.items()
+        if group
+    ]

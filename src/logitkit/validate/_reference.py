@@ -24,27 +24,26 @@ class Exact(NamedTuple):
 
 def exact(op: str, logits: Floats, labels: tuple[int, ...]) -> Exact:
     """Evaluate `op` on each row of a matrix."""
+    # A tall matrix is built from few distinct rows.
+    distinct: dict[bytes, int] = {}
+    places = [distinct.setdefault(row.tobytes(), len(distinct)) for row in logits]
+    fields = np.stack([_row(op, np.frombuffer(data)) for data in distinct], axis=1)
     if op == "cross_entropy":
-        value, residual, distance, scale = np.stack(
-            [_row(x.tobytes())["log_softmax"][:, i] for x, i in zip(logits, labels, strict=True)], 1
-        )
+        value, residual, distance, scale = fields[:, places, labels]
         return Exact(0.0 - value, -residual, distance, scale)
-    return Exact(*np.stack([_row(x.tobytes())[op] for x in logits], axis=1))
+    return Exact(*(fields if len(distinct) == len(places) else fields.take(places, axis=1)))
 
 
-def _row(data: bytes) -> dict[str, Floats]:
-    row = np.frombuffer(data, dtype=np.float64)
+def _row(op: str, row: Floats) -> Floats:
     # Long rows are built from few distinct values, so they cost few exponentials.
-    values, places, counts = np.unique(row, return_inverse=True, return_counts=True)
+    values, counts = np.unique(row, return_counts=True)
     softmax, log_softmax, logsumexp = _evaluate(tuple(values.tolist()), tuple(counts.tolist()))
-    return {
-        "softmax": softmax[:, places],
-        "log_softmax": log_softmax[:, places],
-        "logsumexp": logsumexp,
-    }
+    if op == "logsumexp":
+        return logsumexp
+    return (softmax if op == "softmax" else log_softmax).take(values.searchsorted(row), axis=1)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=2048)
 def _evaluate(values: tuple[float, ...], counts: tuple[int, ...]) -> tuple[Floats, Floats, Floats]:
     """Return the fields of `Exact` for a row with these ascending values, so often each."""
     peak = values[-1]

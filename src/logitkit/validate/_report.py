@@ -30,7 +30,7 @@ class Report(ABC):
 
         JSON has no NaN or infinity, so these become the strings "nan", "inf" and "-inf".
         """
-        return _plain({"ok": self.ok, **dataclasses.asdict(self)})
+        return plain({"ok": self.ok, **dataclasses.asdict(self)})
 
     def assert_ok(self) -> None:
         """Raise `AssertionError` with the table unless the report is `ok`."""
@@ -39,11 +39,12 @@ class Report(ABC):
             raise AssertionError(str(self))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """Make nested data valid JSON."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value

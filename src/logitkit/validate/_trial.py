@@ -1,0 +1,144 @@
+"""Run the function under audit on one case, and grade its values and its gradient."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._backends import Backend, Function
+from ._cases import Case
+from ._findings import Finding
+from ._gradients import exact_gradient, upstream_gradient
+from ._grading import IMPRECISE, RIGHT, grade
+from ._host import Floats, as_array, dtype_name, to_logits
+from ._layouts import BROADCAST, CONTIGUOUS, LAYOUTS
+from ._reference import Exact, exact
+from ._report import one_line
+
+
+class Trial(NamedTuple):
+    case: Case
+    dtype: str
+    ulp: float  # of the values
+    finding: Finding | None
+    habits: list[Finding]  # conventions that do not depend on the case
+
+    def shows(self, kind: str) -> bool:
+        return self.finding is not None and self.finding.kind == kind
+
+
+class _Fault(NamedTuple):
+    kind: Any
+    detail: str
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The function under audit."""
+
+    fn: Function
+    op: str
+    backend: Backend
+    gradients: bool
+
+    def attempt(self, case: Case, dtype: str) -> Trial:
+        habits: list[str] = []
+        ulp, fault, result = self._values(case, dtype, habits)
+        # Where the values are a matter of convention or NaN, so is the gradient.
+        defined = not (case.by_convention or np.isnan(case.logits).any())
+        sound = fault is None or fault.kind != "wrong"
+        if self.gradients and defined and sound and case.layout != BROADCAST:
+            second = self._gradient(case, dtype, result)
+            if second and (fault is None or second.kind == "wrong"):
+                fault = second
+        if case.by_convention:
+            ulp, fault = 0.0, fault and fault._replace(kind="convention")
+        finding = Finding(fault.kind, case.name, dtype, fault.detail) if fault else None
+        conventions = [Finding("convention", "-", dtype, habit) for habit in habits]
+        return Trial(case, dtype, ulp, finding, conventions)
+
+    def why_forward_only(self, case: Case, dtype: str) -> str:
+        """Say why the function cannot be differentiated, or return "" if it can."""
+        try:
+            with self.backend.scope([dtype]):
+                self._record(case, dtype)
+        except Exception as error:
+            return one_line(error)
+        return ""
+
+    def _values(
+        self, case: Case, dtype: str, habits: list[str]
+    ) -> tuple[float, _Fault | None, Any]:
+        try:
+            with self.backend.scope([dtype]):
+                logits = self._place(case.logits, dtype, case.layout)
+                result = as_array(self.fn(logits, *self._labels(case)))
+                got = to_logits(result)
+                if not np.array_equal(to_logits(logits), case.logits, equal_nan=True):
+                    habits.append("writes to its input")
+        except Exception as error:
+            return np.inf, _Fault("wrong", f"raises {one_line(error)}"), None
+        if (returned := dtype_name(result.dtype)) != dtype:
+            habits.append(f"returns {returned}")
+        want = exact(self.op, case.logits, case.labels)
+        if self.op == "cross_entropy" and got.ndim == 0:
+            want = Exact(*(field.mean(keepdims=True) for field in want))
+        return *_judge("gives", got, want, dtype, logarithmic=self.op != "softmax"), result
+
+    def _gradient(self, case: Case, dtype: str, result: Any) -> _Fault | None:
+        rows = len(case.labels)
+        by_row = self.op in ("logsumexp", "cross_entropy")
+        values = to_logits(result).reshape(-1 if by_row else case.logits.shape)
+        upstream = upstream_gradient(values, dtype)
+        try:
+            with self.backend.scope([dtype]):
+                pull_back = self._record(case, dtype)
+                # Autograd hands a backward pass any layout too.
+                place = self._place_vector if by_row else self._place
+                weights = place(upstream, dtype_name(result.dtype), case.layout)
+                buffer = to_logits(pull_back(weights.reshape(result.shape)))
+        except Exception as error:
+            return _Fault("wrong", f"gradient raises {one_line(error)}")
+        if len(upstream) < rows:  # a mean
+            upstream = upstream.repeat(rows) / rows
+        got = LAYOUTS[case.layout].view(buffer, *case.logits.shape)
+        want = exact_gradient(self.op, case, upstream, dtype)
+        return _judge("gradient is", got, want, dtype, logarithmic=False, terms=got.shape[1])[1]
+
+    def _record(self, case: Case, dtype: str) -> Function:
+        layout, labels = LAYOUTS[case.layout], self._labels(case)
+        return self.backend.vjp(
+            lambda buffer: self.fn(layout.view(buffer, *case.logits.shape), *labels),
+            self.backend.asarray(layout.buffer(case.logits), dtype),
+        )
+
+    def _labels(self, case: Case) -> list[Any]:
+        if self.op != "cross_entropy":
+            return []
+        return [self._place_vector(np.array(case.labels), "int64", case.layout)]
+
+    def _place(self, matrix: Floats, dtype: str, layout: str) -> Any:
+        if layout == CONTIGUOUS:
+            return self.backend.asarray(matrix, dtype)
+        buffer = self.backend.asarray(LAYOUTS[layout].buffer(matrix), dtype)
+        return LAYOUTS[layout].view(buffer, *matrix.shape)
+
+    def _place_vector(self, vector: Any, dtype: str, layout: str) -> Any:
+        if layout == CONTIGUOUS:
+            return self.backend.asarray(vector, dtype)
+        return self.backend.asarray(vector.repeat(2), dtype)[::2]
+
+
+def _judge(
+    verb: str, got: Floats, want: Exact, dtype: str, logarithmic: bool, terms: int = 0
+) -> tuple[float, _Fault | None]:
+    if got.squeeze().shape != want.value.squeeze().shape:
+        return np.inf, _Fault("wrong", f"{verb} shape {got.shape} for {want.value.shape}")
+    got = got.reshape(want.value.shape)
+    level, ulp, index = grade(got, want, dtype, logarithmic, terms)
+    if level == RIGHT:
+        return ulp, None
+    place = f" at {list(index)}" if got.size > 1 else ""
+    digits = 17 if dtype == "float64" and level == IMPRECISE else 8
+    detail = f"{verb} {got[index]:.{digits}g} for {want.value[index]:.{digits}g}{place}"
+    return ulp, _Fault("imprecise" if level == IMPRECISE else "wrong", detail)
