@@ -8,6 +8,18 @@ from logitkit import plot
 
 WORDS = ["mat", "sofa", "floor", "bed", "roof", "table", "moon", "idea"]
 LOGITS = [3.0, 2.4, 1.9, 1.2, 0.6, 0.4, -0.8, -2.0]
+SHARKS = [
+    "great white shark, white shark, man-eater, Carcharodon carcharias",
+    "tiger shark, Galeocerdo cuvieri",
+    "hammerhead, hammerhead shark",
+    "stingray",
+]
+
+
+def overconfident():
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.normal(size=(5000, 10))
+    return 2 * logits, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
 
 
 def main():
@@ -19,6 +31,9 @@ def main():
         ),
         "filtered": plot.filtered(LOGITS, WORDS, top_p=0.9),
         "long-row": plot.filtered(zipf, top_p=0.8),
+        "long-names": plot.probabilities([3.1, 2.2, 1.0, -0.5], SHARKS),
+        "tokens": plot.probabilities([2.0, 1.1, 0.6, 0.2], [" the", "the", " ", "\n"]),
+        "reliability": plot.reliability(*overconfident()),
     }
     for name, ax in pictures.items():
         ax.figure.savefig(Path(__file__).with_name(f"{name}.png"), dpi=110)

@@ -1,6 +1,9 @@
+import itertools
+
 import jax.numpy as jnp
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.special
 import torch
@@ -87,6 +90,7 @@ def test_labels_are_drawn_as_typed_on_the_given_axes(draw):
         ([], {}, r"shape \(0,\)"),
         ([0, np.nan], {}, r"logits\[1\] is NaN"),
         ([0, 1], {"labels": ["a"]}, "labels has 1"),
+        ([0, 1], {"labels": {"a": 0, "b": 1}}, "labels has no key 0"),
         ([0, 1], {"top": 0}, "top is 0"),
     ],
 )
@@ -94,3 +98,72 @@ def test_bad_input_draws_nothing(draw, logits, options, words):
     with pytest.raises(ValueError, match=words):
         draw(logits, **options)
     assert not pyplot.get_fignums()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.Series(["cat", "dog", "fox"], index=[2, 0, 1]),
+        pd.Index(["cat", "dog", "fox"]),
+        np.array(["cat", "dog", "fox"]),
+        {2: "fox", 0: "cat", 1: "dog"},
+    ],
+)
+def test_labels_land_on_their_bars(labels):
+    ax = plot.filtered(pd.Series([1.0, 3.0, 2.0], index=[1, 2, 0]), labels)
+    assert texts(ax.get_xticklabels()) == ["dog", "fox", "cat"]
+
+
+def test_spaces_can_be_seen():
+    ax = plot.probabilities(np.zeros(6), [" the", "the", "the ", "  ", "", "a b"])
+    ax.figure.canvas.draw()  # it would warn of a missing glyph
+    assert texts(ax.get_xticklabels()) == ["␣the", "the", "the␣", "␣␣", '""', "a b"]
+
+
+def assert_readable(ax):
+    ax.figure.draw_without_rendering()
+    legend = [ax.get_legend()] if ax.get_legend() else []
+    boxes = [artist.get_window_extent() for artist in [*ax.texts, *legend]]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    assert all(ax.figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+    for box in (artist.get_window_extent() for artist in legend):
+        assert not any(box.overlaps(bar.get_window_extent()) for bar in ax.patches)
+    assert min(ax.get_position().size) > 0.45
+
+
+@pytest.mark.parametrize("draw", PLOTS)
+def test_long_names_leave_room_for_the_bars(draw):
+    names = [f"$x$ great white shark, {'man-eater, ' * 5 * i}number {i}" for i in range(5)]
+    ax = draw([5, 4, 3, 2, 1], names)
+    assert_readable(ax)
+    ticks = ax.get_yticklabels()
+    assert texts(ticks)[1].replace("-\n", "-").replace("\n", " ") == names[1]
+    assert [text[-1] for text in texts(ticks)] == list("01234")
+    boxes = [tick.get_window_extent() for tick in ticks]
+    assert all(upper.y0 > lower.y1 for upper, lower in itertools.pairwise(boxes))
+
+
+@pytest.mark.parametrize("count", [6, 12])
+def test_many_temperatures_do_not_overlap(count):
+    ax = plot.temperatures(np.arange(50) / 2, temperatures=np.geomspace(0.02, 50, count))
+    assert_readable(ax)
+    assert min(text.get_fontsize() for text in ax.texts) > 7
+    assert len({bars[0].get_facecolor() for bars in ax.containers}) == count
+
+
+def test_reliability_draws_the_bins():
+    logits = np.log([[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.5, 0.5]])
+    ax = plot.reliability(logits.T * 2, [0, 1, 1, -100], axis=0, temperature=2, bins=4)
+    np.testing.assert_allclose(heights(ax), [[1, 0.5], [-0.3, 0.35]])
+    assert [bar.get_x() for bar in ax.containers[0]] == [0.5, 0.75]
+    np.testing.assert_allclose(ax.lines[-1].get_ydata(), [1 / 3, 2 / 3])
+    assert ax.get_legend().get_title().get_text() == "ECE 33.3%, 3 rows"
+    assert_readable(ax)
+
+
+def test_reliability_takes_axes_and_draws_nothing_of_bad_input():
+    with pytest.raises(ValueError, match="targets is 2"):
+        plot.reliability([[0, 1]], [2])
+    assert not pyplot.get_fignums()
+    _, ax = pyplot.subplots()
+    assert plot.reliability([[0, 1]], [1], ax=ax) is ax
