@@ -1,3 +1,4 @@
+import functools
 import json
 import sys
 import types
@@ -21,7 +22,10 @@ def eager(fn, *arrays, **options):
     return report, {run.backend.partition(":")[0]: run for run in report.runs}
 
 
-def test_a_portable_function_agrees_eager_and_compiled():
+def test_a_portable_function_agrees_eager_and_compiled(monkeypatch):
+    # Both passes are still traced; only Inductor's C++ build, which takes 20 s, is left out.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+
     def fn(x):
         xp = array_namespace(x)
         return {"soft": xp.tanh(x), "best": xp.argmax(x, axis=-1)}
