@@ -346,6 +346,26 @@ def test_bits_do_not_depend_on_layout_batch_or_threads(length, monkeypatch):
             np.testing.assert_array_equal(found, wanted[name][: len(other)], err_msg=name)
 
 
+@pytest.mark.parametrize("axis", range(4))
+def test_any_axis_with_broadcast_operands(axis):
+    rng = np.random.default_rng(axis)
+    x = rng.normal(size=(70, 6, 20, 40)).astype(np.float32).transpose(2, 0, 3, 1)[::-1]
+    one_a_row = np.sum(x, axis, keepdims=True).shape
+    for _ in range(6):
+        q_shape, t_shape = (np.where(rng.random(4) < 0.5, s, 1) for s in (x.shape, one_a_row))
+        rows = {"x": x, "q": rng.normal(size=q_shape).astype(np.float16)}
+        rows["temperature"] = rng.uniform(1, 2, t_shape)
+        found = np.empty(one_a_row, np.float32)
+        _native.launch("kl", axis, rows | {"kl": found})
+        flat = {
+            name: np.moveaxis(np.broadcast_to(array, shape), axis, -1).reshape(found.size, -1)
+            for (name, array), shape in zip(
+                rows.items(), (x.shape, x.shape, one_a_row), strict=True
+            )
+        }
+        np.testing.assert_array_equal(found.ravel(), launch("kl", {"kl": 1}, **flat)["kl"].ravel())
+
+
 def test_sums_stay_accurate_in_a_very_long_row():
     length = 2**25 + 3
     x = np.full((1, length), 0.3, np.float32)
