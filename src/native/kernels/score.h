@@ -14,8 +14,7 @@ namespace {
 // `stats` holds the row's maximum, its E, and then this.
 constexpr int z_at_label = 2;
 
-// What the gradient of share * sum(w log p) needs: `share`, and share * sum(w) off and on the
-// maxima.
+// For the gradient of share * sum(w log p): `share`, and share * sum(w) off and on the maxima.
 template <class T>
 struct WeightStats {
   Vec<T> share, rest, top;

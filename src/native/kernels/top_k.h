@@ -1,5 +1,4 @@
-// The indices of a row's k largest logits, in order: the lower first among equals, and the dead
-// last.
+// The indices of a row's k largest logits in order: the lower first among equals, the dead last.
 #pragma once
 
 #include "kernels/filters.h"

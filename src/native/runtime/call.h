@@ -27,8 +27,7 @@ class Call {
   Call(const Kernel& kernel, const Array& x, int64_t axis);
   Call(const Call&) = delete;
 
-  // The array has x's rank, the batch shape's rank or rank 0. An operand's axes of size 1
-  // broadcast.
+  // The array has the rank of x, of the batch shape, or 0. An operand's axes of size 1 broadcast.
   void bind(Slot slot, const Array& array);
   void bind(Slot slot, double number);
   void bind(Slot slot, int64_t number);
