@@ -218,6 +218,6 @@ def test_a_kernel_that_fails_leaves_the_call_to_the_definition(backend, monkeypa
     monkeypatch.setattr(plan, "_failures", {})
     x = normal(2, 20)
     with pytest.warns(RuntimeWarning, match="too many resources") as caught:
-        results = [backend.run(lk.softmax, x) for _ in range(2)]
+        results = [backend.run(lk.softmax, x, temperature=0.5) for _ in range(2)]
     assert (len(caught), len(attempts)) == (1, 1)
-    assert_close(results, [oracle.softmax(x)] * 2)
+    assert_close(results, [oracle.softmax(x, temperature=0.5)] * 2)
