@@ -51,7 +51,7 @@ def print_table(header, rows):
 def audit_cell(backend, functions, op, dtype):
     if op not in functions or (backend, dtype) == ("numpy", "bfloat16"):
         return "-"
-    report = audit(functions[op], op, backend, dtypes=[dtype])
+    report = audit(functions[op], op, backend, dtypes=[dtype], sweep="none", gradients=False)
     ulp = report.worst_ulp[dtype]
     figure = f"{ulp:.1f}" if ulp < 100 else f"{ulp:.0f}" if ulp < 1e4 else f"{ulp:.0e}"
     return figure if report.ok else f"{figure} ({report.smallest_failure.kind})"
