@@ -38,7 +38,8 @@ def base(*libraries):
     return [*TESTING, *pins(VERSIONS["default"], *libraries)]
 
 
-PEERS = [*base("torch", "jax", "dask[array,distributed]"), "optax", "scipy", "transformers"]
+PEERS = base("torch", "jax", "dask[array,distributed]")
+PEERS += ["onnx", "onnxruntime", "optax", "scipy", "transformers"]
 # Several sessions use each of these, as PyTorch takes long to install.
 ENVIRONMENTS = {
     "numpy": base(),
@@ -133,7 +134,7 @@ def lint(session):
     session.run("ruff", "format", "--check")
     sources = sorted(path for path in ROOT.glob("src/native/**/*") if path.suffix in (".h", ".cpp"))
     session.run("clang-format", "--dry-run", "-Werror", *sources, log=False)
-    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"})
+    session.run("lint-imports", "--no-cache", "--no-logo", env={"PYTHONPATH": "src"})
 
 
 def add_suite(name, backends, cover, default=True):
@@ -174,10 +175,10 @@ add_gpu_suite("jax-cuda", base("jax[cuda13]"))
 @using("torch")
 def triton(session):
     """The suite through the GPU kernels in Triton's interpreter, then their compilation."""
-    python, compilation = shared(session, "torch"), "tests/gpu/test_compile.py"
+    python, parts = shared(session, "torch"), "tests/gpu/test_parts.py"
     pytest(session, python, backends=["triton"], cover="values")
-    pytest(session, python, "tests/gpu", f"--ignore={compilation}", backends=["triton"])
-    pytest(session, python, compilation)
+    pytest(session, python, parts, backends=["triton"])
+    pytest(session, python, "tests/gpu", f"--ignore={parts}")  # with the real compiler
 
 
 @using("together")
@@ -272,7 +273,7 @@ def docs(session):
 @nox.session(default=False, requires=["dist"])
 def bench(session):
     """Time logitkit beside its peers. Arguments after -- go to `python -m benchmarks`."""
-    install(session, *PEERS, "onnx", "onnxruntime")
+    install(session, *PEERS)
     install_wheel(session, session.cache_dir / "dist")
     session.run("python", "-m", "benchmarks", *session.posargs)
 
