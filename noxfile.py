@@ -380,7 +380,8 @@ def aarch64(session):
     shutil.unpack_archive(*folder.glob("*.whl"), target, "zip")
     session.env["PYTHONPATH"] = str(target)
     session.run(python, SMOKE, "cpu-", external=True)
-    pytest(session, python, *kernel_tests(), "-k", "not portable", cover="values")
+    # qemu 7 fails an assertion of its own when a forked child starts a thread.
+    pytest(session, python, *kernel_tests(), "-k", "not portable and not fork", cover="values")
 
 
 @nox.session(**CONDA)
