@@ -104,10 +104,13 @@ def pytest(session, python, *arguments, backends=(), cover="pairs", **options):
     session.run(*command, success_codes=codes, external=True, **options)
 
 
+def files(folder, *names):
+    return [path for name in names for path in sorted(ROOT.glob(f"{folder}/test_{name}.py"))]
+
+
 def kernel_tests():
-    """The files that reach every branch of the C++ from NumPy."""
-    names = ["kernel*", "native*", "arrays", "sample", "special_values"]
-    return [path for name in names for path in sorted(ROOT.glob(f"tests/test_{name}.py"))]
+    """The files that exercise the C++ most."""
+    return files("tests", "kernels", "native", "operations", "arrays", "sample", "special_values")
 
 
 @nox.session(default=False)
@@ -175,10 +178,10 @@ add_gpu_suite("jax-cuda", base("jax[cuda13]"))
 @using("torch")
 def triton(session):
     """The suite through the GPU kernels in Triton's interpreter, then their compilation."""
-    python, parts = shared(session, "torch"), "tests/gpu/test_parts.py"
+    python, parts = shared(session, "torch"), files("tests/gpu", "parts", "quick")
     pytest(session, python, backends=["triton"], cover="values")
-    pytest(session, python, parts, backends=["triton"])
-    pytest(session, python, "tests/gpu", f"--ignore={parts}")  # with the real compiler
+    pytest(session, python, *parts, backends=["triton"])
+    pytest(session, python, "tests/gpu", *(f"--ignore={path}" for path in parts))
 
 
 @using("together")
@@ -334,7 +337,7 @@ def versions(session, row):
     for name, split in {"torch": "dtensor", "jax": "jax", "dask": "dask"}.items():
         if name in row:
             runs.append(([], ["jax", "jax-x64"] if name == "jax" else [name]))
-            runs.append(([*ROOT.glob(f"tests/sharded/test_*{split}*.py"), "-n0"], []))
+            runs.append(([*files("tests/sharded", f"*{split}*"), "-n0"], []))
     failures = 0
     for arguments, backends in runs:  # one library's failure must not hide another's
         try:
