@@ -38,7 +38,8 @@ def base(*libraries):
     return [*TESTING, *pins(VERSIONS["default"], *libraries)]
 
 
-PEERS = [*base("torch", "jax", "dask[array,distributed]"), "optax", "scipy", "transformers"]
+PEERS = base("torch", "jax", "dask[array,distributed]")
+PEERS += ["onnx", "onnxruntime", "optax", "scipy", "transformers"]
 # Several sessions use each of these, as PyTorch takes long to install.
 ENVIRONMENTS = {
     "numpy": base(),
@@ -103,10 +104,13 @@ def pytest(session, python, *arguments, backends=(), cover="pairs", **options):
     session.run(*command, success_codes=codes, external=True, **options)
 
 
+def files(folder, *names):
+    return [path for name in names for path in sorted(ROOT.glob(f"{folder}/test_{name}.py"))]
+
+
 def kernel_tests():
-    """The files that reach every branch of the C++ from NumPy."""
-    names = ["kernel*", "native*", "arrays", "sample", "special_values"]
-    return [path for name in names for path in sorted(ROOT.glob(f"tests/test_{name}.py"))]
+    """The files that exercise the C++ most."""
+    return files("tests", "kernels", "native", "operations", "arrays", "sample", "special_values")
 
 
 @nox.session(default=False)
@@ -133,7 +137,7 @@ def lint(session):
     session.run("ruff", "format", "--check")
     sources = sorted(path for path in ROOT.glob("src/native/**/*") if path.suffix in (".h", ".cpp"))
     session.run("clang-format", "--dry-run", "-Werror", *sources, log=False)
-    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"})
+    session.run("lint-imports", "--no-cache", "--no-logo", env={"PYTHONPATH": "src"})
 
 
 def add_suite(name, backends, cover, default=True):
@@ -174,10 +178,10 @@ add_gpu_suite("jax-cuda", base("jax[cuda13]"))
 @using("torch")
 def triton(session):
     """The suite through the GPU kernels in Triton's interpreter, then their compilation."""
-    python, compilation = shared(session, "torch"), "tests/gpu/test_compile.py"
+    python, parts = shared(session, "torch"), files("tests/gpu", "parts", "quick")
     pytest(session, python, backends=["triton"], cover="values")
-    pytest(session, python, "tests/gpu", f"--ignore={compilation}", backends=["triton"])
-    pytest(session, python, compilation)
+    pytest(session, python, *parts, backends=["triton"])
+    pytest(session, python, "tests/gpu", *(f"--ignore={path}" for path in parts))
 
 
 @using("together")
@@ -272,7 +276,7 @@ def docs(session):
 @nox.session(default=False, requires=["dist"])
 def bench(session):
     """Time logitkit beside its peers. Arguments after -- go to `python -m benchmarks`."""
-    install(session, *PEERS, "onnx", "onnxruntime")
+    install(session, *PEERS)
     install_wheel(session, session.cache_dir / "dist")
     session.run("python", "-m", "benchmarks", *session.posargs)
 
@@ -333,7 +337,7 @@ def versions(session, row):
     for name, split in {"torch": "dtensor", "jax": "jax", "dask": "dask"}.items():
         if name in row:
             runs.append(([], ["jax", "jax-x64"] if name == "jax" else [name]))
-            runs.append(([*ROOT.glob(f"tests/sharded/test_*{split}*.py"), "-n0"], []))
+            runs.append(([*files("tests/sharded", f"*{split}*"), "-n0"], []))
     failures = 0
     for arguments, backends in runs:  # one library's failure must not hide another's
         try:
@@ -379,7 +383,8 @@ def aarch64(session):
     shutil.unpack_archive(*folder.glob("*.whl"), target, "zip")
     session.env["PYTHONPATH"] = str(target)
     session.run(python, SMOKE, "cpu-", external=True)
-    pytest(session, python, *kernel_tests(), "-k", "not portable", cover="values")
+    # qemu 7 fails an assertion of its own when a forked child starts a thread.
+    pytest(session, python, *kernel_tests(), "-k", "not portable and not fork", cover="values")
 
 
 @nox.session(**CONDA)
