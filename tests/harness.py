@@ -204,7 +204,7 @@ class Jax(Foreign):
     library = "jax"
 
     def load(self):
-        import jax
+        import jax.experimental
 
         self.jax, self.xp = jax, jax.numpy
         self.device = jax.devices("gpu" if self.name == "jax-cuda" else "cpu")[0]
@@ -215,9 +215,10 @@ class Jax(Foreign):
     @contextlib.contextmanager
     def active(self):
         jax = self.jax
+        enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # before 0.8
         with (
             super().active(),
-            jax.enable_x64(self.has("int64")),
+            enable_x64(self.has("int64")),
             jax.default_device(self.device),
             jax.default_matmul_precision("highest"),  # a GPU would round inputs to 10 bits
             jax.numpy_rank_promotion("raise"),

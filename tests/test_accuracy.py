@@ -156,6 +156,7 @@ def test_kl_divergence_of_nearly_equal_rows(backend, noise, offset):
         ([0, -100, -np.inf], [0, -3e38, 0], 1.5),
         ([0, -100, -100], [0, -3e38, -100], 1.001),  # p underflows, and its term does not
         ([0, -35, -np.inf], [0, -34.86, -np.inf], 1.001),
+        ([np.inf, 0, 0], [0, -20, -np.inf], 1.001),
         ([3e38, 3e38, -3e38], [-3e38, -3e38, -3e38], 0.5),
     ],
     ids=str,

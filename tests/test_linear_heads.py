@@ -212,3 +212,13 @@ def test_ignored_tokens_are_not_projected(backend):
     with profile(record_shapes=True, acc_events=True) as recorded:
         lk.linear_cross_entropy(h, w, [-100, 1, -100, -100, 2])
     assert [e.input_shapes[0] for e in recorded.events() if e.name == "aten::mm"] == [[2, 3]]
+
+
+@pytest.mark.needs("jax", "cpu", "default")
+@pytest.mark.parametrize("tokens", [4096, 4097])
+def test_jax_holds_no_copy_of_a_bfloat16_weight(backend, tokens):
+    jax, bfloat16 = backend.jax, backend.xp.bfloat16
+    shapes = ((tokens, 2048), bfloat16), ((128_256, 2048), bfloat16), ((tokens,), np.int32)
+    step = jax.jit(jax.grad(lk.linear_cross_entropy, (0, 1)))
+    compiled = step.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 128_256 * 2048 * 2

@@ -235,5 +235,10 @@ KEEP_MASK = Operation(
 )
 _FILTER_GRAD = Operation("filter_grad", filtered_grad, GRADIENTS, flags=_BOUND)
 FILTER = Operation(
-    "filter", filtered, {"output": Result("x")}, flags=_BOUND, gradients=[_FILTER_GRAD]
+    "filter",
+    filtered,
+    {"output": Result("x")},
+    flags=_BOUND,
+    gradients=[_FILTER_GRAD],
+    whole_rows=True,
 )

@@ -116,10 +116,13 @@ def _compare(p_side: _Side, q_side: _Side, offset: Array) -> _Entries:
     rows, backend, xp = p_side.rows, p_side.rows.backend, p_side.rows.backend.xp
     high, low = _exact_difference(q_side.x, p_side.x)
     max_high, max_low = _exact_difference(q_side.row_max, p_side.row_max)
-    max_high = xp.where(is_saturated(rows, p_side.row_max), nan, max_high)
     fine = over_temperature(rows, (high - max_high) + (low - max_low)) - offset
+    rough = q_side.shifted - p_side.shifted - offset
+    saturated = is_saturated(rows, p_side.row_max) | is_saturated(rows, q_side.row_max)
+    inexact = saturated | ~xp.isfinite(max_high)
+    fine = xp.where(inexact, rough, fine) if may_hold(backend, inexact) else fine
     near = xp.abs(fine) < _NEAR  # Not where anything is infinite.
-    r = xp.where(near, fine, q_side.shifted - p_side.shifted - offset)
+    r = xp.where(near, fine, rough)
 
     # p r is formed from the root of p, as p can underflow where the product does not.
     root = xp.exp(p_side.shifted / 2) / xp.sqrt(1 + p_side.sum_exp_m1)

@@ -28,8 +28,8 @@ def softmax(rows: Rows, want: Names) -> Arrays:
     shifted, row_max = shift(rows)
     exps = xp.exp(shifted)
     total = backend.reduce.sum(exps, rows.axis)
-    p = exps / xp.where(total == 0, 1.0, total)  # A row with no live entry is all 0.
-    return _results(rows, want, constant_at(backend, 0.0, p), row_max, total - 1)
+    total = xp.where(total == 0, 1.0, total)  # A row with no live entry is all 0.
+    return _results(rows, want, constant_at(backend, 0.0, exps / total), row_max, total - 1)
 
 
 def log_softmax(rows: Rows, want: Names) -> Arrays:
@@ -105,7 +105,7 @@ def _softmax_pullback(rows: Rows, p: Array, row_max: Array, g: Array) -> Array:
 def softmax_grad(rows: Rows, want: Names, *, stats: Array, grad_output: Array) -> Arrays:
     """The same from the logits, whose probabilities are not rounded to half precision."""
     row_max, sum_exp_m1, shifted, g = _restore(rows, stats, grad_output)
-    p = rows.backend.xp.exp(shifted) / rows.backend.xp.where(sum_exp_m1 < 0, 1.0, 1 + sum_exp_m1)
+    p = rows.backend.xp.exp(shifted) / (1 + sum_exp_m1)
     return logit_gradients(rows, want, row_max, shifted, _softmax_pullback(rows, p, row_max, g))
 
 

@@ -1,4 +1,4 @@
-"""Sums, loops and the filters' cut, in forms that XLA compiles well."""
+"""Sums and the filters' cut, in forms that XLA compiles well."""
 
 import functools
 from collections.abc import Callable
@@ -72,33 +72,6 @@ def among_first(backend: Backend, flags: Array, count: Array) -> Array:
     inside = jnp.take_along_axis(blocks, block[..., None], -2)[..., 0, :]
     offset = (jnp.cumsum(inside, -1, count.dtype) < left).sum(-1, keepdims=True, dtype=count.dtype)
     return backend.reduce.positions(flags, flags.ndim - 1) <= block * BLOCK + offset
-
-
-def scan_in_place(step: Callable[..., Any], carry: Any, arrays: Any, size: int) -> Any:
-    """`Backend.scan`, which neither reshapes nor pads, and so copies no array."""
-    length = len(next(iter(arrays.values())))
-
-    def visit(state: Any, start: Any, size: int) -> Any:
-        carry, joined = state
-        carry, parts = step(carry, {n: _slice(a, start, size) for n, a in arrays.items()})
-        return carry, {name: _update(joined[name], part, start) for name, part in parts.items()}
-
-    step = jax.jit(step)  # So that finding the shapes does not trace it a second time.
-    shapes = jax.eval_shape(step, carry, {name: array[:size] for name, array in arrays.items()})[1]
-    like = next(iter(arrays.values()))
-    joined = {n: jnp.zeros_like(like, s.dtype, (length, *s.shape[1:])) for n, s in shapes.items()}
-    whole = length // size * size
-    starts = jnp.arange(0, whole, size)
-    state = lax.scan(lambda state, at: (visit(state, at, size), None), (carry, joined), starts)[0]
-    return visit(state, whole, length - whole) if whole < length else state
-
-
-def _slice(array: Array, start: Array, size: int) -> Array:
-    return lax.dynamic_slice_in_dim(array, start, size)
-
-
-def _update(array: Array, part: Array, start: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(array, part, start, 0)
 
 
 def keep_mask(backend: Backend, axis: int, operands: Operands) -> Array:

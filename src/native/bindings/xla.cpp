@@ -135,9 +135,27 @@ const void* attribute(const ffi::Attributes& attributes, std::string_view name, 
   throw std::invalid_argument("the attributes kernel, axis and slots are all needed");
 }
 
+// XLA's own dynamic slices first widen all of a bfloat16 array. "take_rows" is (whole, start) to
+// part, and "put_rows" is (whole, start, part) to the same whole, on the first axis.
+void copy_rows(const ffi::CallFrame& frame, bool put) {
+  ffi::Buffer** arguments = frame.arguments.buffers;
+  require(frame.arguments.size == 2 + put && frame.results.size == 1, "wrong number of buffers");
+  Array whole, part;
+  describe(put ? *frame.results.buffers[0] : *arguments[0], whole);
+  describe(put ? *arguments[2] : *frame.results.buffers[0], part);
+  require(type_of(arguments[1]->dtype) == Type::i32 && !arguments[1]->rank, "start is no int32");
+  int64_t start = *static_cast<int32_t*>(arguments[1]->data);
+  require(whole.rank && part.rank && whole.strides[0] == part.strides[0] && start >= 0 &&
+              start + part.shape[0] <= whole.shape[0],
+          "the rows do not lie within the array");
+  char* rows = whole.data + start * whole.strides[0];
+  std::copy_n(put ? part.data : rows, part.shape[0] * part.strides[0], put ? rows : part.data);
+}
+
 void execute(const ffi::CallFrame& frame) {
   const ffi::Attributes& attributes = frame.attributes;
   std::string_view kernel = text_of(attribute(attributes, "kernel", ffi::string_attribute));
+  if (kernel == "take_rows" || kernel == "put_rows") return copy_rows(frame, kernel == "put_rows");
   std::string_view names = text_of(attribute(attributes, "slots", ffi::string_attribute));
   auto* axis =
       static_cast<const ffi::Scalar*>(attribute(attributes, "axis", ffi::scalar_attribute));

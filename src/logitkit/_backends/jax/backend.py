@@ -17,7 +17,7 @@ from ..._core.types import Array, Arrays, Names, Operands
 from ..._kernels import cpu, xla
 from ..generic import GenericBackend
 from ..numpy import NUMPY
-from . import ffi, internals, primitives
+from . import ffi, internals, loops, primitives
 from .parts import JaxDtypes, JaxReductions, JaxSeeds, has_x64
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class JaxBackend(GenericBackend):
     """While a program is traced: any step may be differentiated, and any array may be split."""
 
     Dtypes, Reductions, Seeds = JaxDtypes, JaxReductions, JaxSeeds
+    on_cpu = False
 
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         leaves, tree = jax.tree.flatten(arguments)
@@ -102,20 +103,10 @@ class JaxBackend(GenericBackend):
         length = first.shape[0]
         if not isinstance(length, int) or length <= size:
             return step(carry, arrays)
-        count = length // size
-        whole = count * size
         if self.is_split(first):
-            # A slice of neighbours could lie on one device, and leave the others idle.
-            def stacked(array: Any) -> Any:
-                return array[:whole].reshape(size, count, *array.shape[1:]).swapaxes(0, 1)
-
-            carry, parts = jax.lax.scan(step, carry, jax.tree.map(stacked, arrays))
-            joined = {n: a.swapaxes(0, 1).reshape(whole, *a.shape[2:]) for n, a in parts.items()}
-            if whole < length:
-                carry, last = step(carry, {name: array[whole:] for name, array in arrays.items()})
-                joined = {name: jnp.concatenate([joined[name], last[name]]) for name in joined}
-            return carry, joined
-        return xla.scan_in_place(step, carry, arrays, size)
+            return loops.interleaved(step, carry, arrays, size)
+        native = self.on_cpu and not self.portable and ffi.is_available()
+        return loops.in_place(step, carry, arrays, size, native)
 
     def is_concrete_on_cpu(self, array: Any) -> bool:
         if isinstance(array, jax.core.Tracer):

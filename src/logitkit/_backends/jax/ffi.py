@@ -58,3 +58,14 @@ def launch(call: Call, own: Operands, results: dict[str, Any]) -> Arrays:
         **numbers,
     )
     return dict(zip(results, found, strict=True))
+
+
+def take_rows(array: Any, start: Any, size: int) -> Any:
+    """A dynamic slice of the first axis. XLA's own would first widen all of a bfloat16 array."""
+    result = jax.ShapeDtypeStruct((size, *array.shape[1:]), array.dtype)
+    return jax.ffi.ffi_call(_TARGET, result)(array, start, kernel="take_rows")
+
+
+def put_rows(array: Any, start: Any, part: Any) -> Any:
+    call = jax.ffi.ffi_call(_TARGET, array, input_output_aliases={0: 0})
+    return call(array, start, part, kernel="put_rows")
