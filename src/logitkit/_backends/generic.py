@@ -51,7 +51,8 @@ class GenericDtypes:
 
     def widest_float(self, like: Array) -> DType:
         xp, device = self.backend.xp, self.backend.device(like)
-        return xp.__array_namespace_info__().dtypes(device=device).get("float64", xp.float32)
+        floats = xp.__array_namespace_info__().dtypes(device=device, kind="real floating")
+        return floats.get("float64", xp.float32)
 
     def of_product(self, like: Array, *dtypes: DType) -> DType:
         return self.backend.xp.result_type(*dtypes)
@@ -132,7 +133,15 @@ class GenericReductions:
 
     def projector(self) -> Callable[[Array, Array], Array]:
         xp = self.backend.xp
-        return lambda a, b: xp.astype(xp.tensordot(a, b, axes=((1,), (1,))), a.dtype, copy=False)
+
+        def project(hidden: Array, weight: Array) -> Array:
+            if 0 in hidden.shape:  # ONNX Runtime crashes on an empty product.
+                return xp.sum(hidden, axis=1)[:, None] + xp.sum(weight, axis=1)[None, :]
+            return xp.astype(
+                xp.tensordot(hidden, weight, axes=((1,), (1,))), hidden.dtype, copy=False
+            )
+
+        return project
 
     def add_product(self, total: Array | None, a: Array, b: Array, axis: int) -> Array:
         product = self.backend.xp.tensordot(a, b, axes=((axis,), (0,)))
