@@ -24,14 +24,14 @@ def fresh(backend: GenericBackend, x: Array, generator: Any, owner: GenericBacke
             "and then repeated by every run of the traced program, or every member of its batch; "
             "pass a JAX key, or an integer seed and a step, as arguments"
         )
-    return _traceable(
-        backend, backend.seeds.agreed((owner or backend).seeds.fresh(generator, x), x)
+    return backend.seeds.traceable(
+        backend.seeds.agreed((owner or backend).seeds.fresh(generator, x), x)
     )
 
 
 def given(backend: GenericBackend, rows: Rows, seed: Any, has_step: bool) -> Words | Array:
     """An integer, a key, or one of either for each row."""
-    if is_number(seed):
+    if type(seed) is int or is_number(seed):
         return integers(backend, rows.x, "seed", seed)
     batch = batch_shape(rows.x.shape, (one_axis(rows.axis, rows.x.shape),))
     owner = backend_of(seed)
@@ -53,8 +53,8 @@ def given(backend: GenericBackend, rows: Rows, seed: Any, has_step: bool) -> Wor
 
 
 def integers(backend: GenericBackend, x: Array, name: str, value: Any) -> Words | Array:
-    if is_number(value):
-        return _traceable(backend, words_of(integer(name, value, 0, 2**64)))
+    if type(value) is int or is_number(value):
+        return backend.seeds.traceable(words_of(integer(name, value, 0, 2**64)))
     owner = backend_of(value)
     if (owner is not None and owner is not NUMPY) or backend.traces_host_arrays():
         return as_operand(backend, x, name, value, ("integer",))
@@ -71,10 +71,6 @@ def integers(backend: GenericBackend, x: Array, name: str, value: Any) -> Words 
             f"{name} is {np.atleast_1d(value)[index]} in row {row}, but must be at least 0"
         )
     return _from_numpy(backend, x, split_words(NUMPY, value))
-
-
-def _traceable(backend: GenericBackend, words: Words) -> Words:
-    return Words(backend.seeds.traceable(words.low), backend.seeds.traceable(words.high))
 
 
 def _from_numpy(backend: GenericBackend, x: Array, words: Words) -> Words:

@@ -152,9 +152,9 @@ class GenericSeeds:
     def __init__(self, backend: "GenericBackend") -> None:
         self.backend = backend
 
-    def traceable(self, number: int) -> Any:
-        """Hold an int32 so that a new value does not compile the call again."""
-        return number
+    def traceable(self, numbers: Any) -> Any:
+        """Hold an int32, or `Words`, so that a new value does not compile the call again."""
+        return numbers
 
     def is_tracing(self) -> bool:
         """Whether this library would repeat a value that is drawn on the host now."""

@@ -4,7 +4,7 @@ import math
 import sys
 from typing import Any, NamedTuple
 
-from .errors import nan_where, reject
+from .errors import nan_where, number, reject
 from .protocols import Backend, Rows
 from .types import Array, Axes, DType, PerRow, Shape
 
@@ -45,8 +45,7 @@ def align(rows: Rows) -> Rows:
     backend, x, temperature, where = rows.backend, rows.x, rows.temperature, rows.where
     if where is not None and where.ndim < x.ndim:
         where = where[(None,) * (x.ndim - where.ndim) + (...,)]
-    axis = one_axis(rows.axis, x.shape)
-    rows = Rows(backend, as_float(backend, x), axis, temperature, where)
+    rows = Rows(backend, as_float(backend, x), one_axis(rows.axis, x.shape), temperature, where)
     if temperature is None or isinstance(temperature, float):
         return rows
     return rows._replace(temperature=bounded(rows, "temperature", temperature))
@@ -123,10 +122,10 @@ def within(backend: Backend, values: Array, least: float, most: float) -> bool:
     """True only if the values can be read and all lie in the range. Quicker than comparing."""
     if not backend.is_concrete_on_cpu(values) or not hasattr(values, "min") or 0 in values.shape:
         return False
-    fixed: Any = backend.stop_gradient(values)
     if math.prod(values.shape) == 1:
-        return least <= fixed.item() <= most
-    return least <= fixed.min().item() and fixed.max().item() <= most
+        return least <= number(values) <= most
+    fixed: Any = backend.stop_gradient(values)
+    return least <= fixed.min().item() and (most == math.inf or fixed.max().item() <= most)
 
 
 def bounded(

@@ -20,8 +20,13 @@ def known_finite(backend: Backend, values: Array) -> bool:
     """True only if the values can be read and are all finite."""
     if not backend.is_concrete_on_cpu(values):
         return False
-    values = backend.stop_gradient(values)
-    return math.isfinite(backend.reduce.total(values) if values.ndim else values)
+    total = backend.reduce.total(backend.stop_gradient(values)) if values.ndim else values
+    return math.isfinite(number(total))
+
+
+def number(value: Any) -> Any:
+    """The one value of a concrete array. PyTorch's `float` warns, and its `int` has no uint64."""
+    return value.item() if hasattr(value, "item") else float(value)
 
 
 def first_bad(backend: Backend, bad: Array) -> Shape | None:
@@ -57,10 +62,8 @@ def reject(
     if index is None:
         return None
     value = backend.stop_gradient(backend.xp.broadcast_to(values, bad.shape))[index]
-    if backend.dtypes.kind(value.dtype) == "float":
-        shown = f"{float(value):g}"
-    else:  # PyTorch's int() refuses a large uint64.
-        shown = str(value.item() if hasattr(value, "item") else int(value))
+    floating = backend.dtypes.kind(value.dtype) == "float"
+    shown = f"{float(value):g}" if floating else int(number(value))
     raise ValueError(
         f"{name} is {shown} in {name_row(index, rows.axis)}, but must be "
         f"{right if isinstance(right, str) else right()}"

@@ -26,8 +26,9 @@ class Result(NamedTuple):
             return ()
         if hasattr(size, "shape"):
             return tuple(size.shape)
-        shape = operands["x"].shape
-        return (*shape[:axis], size, *shape[axis + 1 :])
+        shape = list(operands["x"].shape)
+        shape[axis] = size
+        return tuple(shape)
 
 
 PER_ROW = Result(1)
@@ -82,6 +83,7 @@ class Operation:
             for name, result in results.items()
             if result.saved_for is None and result.dtype not in ("index", "bool")
         )
+        self._saved = [(name, r.saved_for) for name, r in results.items() if r.saved_for]
         TABLE[name] = self
 
     def __repr__(self) -> str:
@@ -101,8 +103,4 @@ class Operation:
     def saved(self, gradient: Operation, want: Names, moving: Names) -> Names:
         """The results that must be computed beside `want` for the sake of `gradient`."""
         causes = ("any", *want, *moving)
-        return tuple(
-            name
-            for name, result in self.results.items()
-            if result.saved_for in causes and name in gradient.operands
-        )
+        return tuple([n for n, cause in self._saved if cause in causes and n in gradient.operands])

@@ -64,7 +64,7 @@ def binary_cross_entropy(
     if weight is not None:
         if reduction == "mean":
             repeats = xp.ones_like(weight) * (math.prod(x.shape) / max(math.prod(weight.shape), 1))
-            weight = mean_scale(rows, weight, repeats)
+            weight = as_array(rows, mean_scale(rows, weight, repeats), dtype)
         finite = known_finite(backend, losses)
         losses = weight * losses if finite else times(backend, weight, losses)
     if reduction == "none":

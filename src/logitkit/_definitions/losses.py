@@ -15,7 +15,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from .._core.alignment import align, along, as_array, batch_shape, bounded, cast, limits, within
-from .._core.errors import either, first_bad, known_finite, may_hold, nan_where, reject
+from .._core.errors import either, first_bad, known_finite, may_hold, nan_where, number, reject
 from .._core.protocols import Backend, Rows
 from .._core.types import Array, Arrays, Names, PerRow, Shape
 from .score import LABEL_LOSS, SCORE, SKIP, canonical_labels, differs, times
@@ -204,7 +204,7 @@ def term_weights(
     )
 
 
-def mean_scale(rows: Rows, sample_weight: PerRow | None, row_weight: Array) -> Array:
+def mean_scale(rows: Rows, sample_weight: PerRow | None, row_weight: Array) -> PerRow:
     """Each sample weight over the total weight. Dividing first keeps large weights in range."""
     backend, xp = rows.backend, rows.backend.xp
     tiny = limits(backend, row_weight.dtype).tiny
@@ -213,7 +213,7 @@ def mean_scale(rows: Rows, sample_weight: PerRow | None, row_weight: Array) -> A
     if backend.is_concrete_on_cpu(each):
         total = backend.reduce.total(each)
         if within(backend, total, _LEAST_TOTAL * tiny, 1 / tiny):
-            return numerator / total
+            return numerator / (total if backend.differentiating(total) else number(total))
     # A bad weight is NaN. Kept out of the total, it spoils the gradient of its row alone.
     row_weight = xp.where(xp.isnan(row_weight), 0.0, row_weight)
     weighs = row_weight > 0

@@ -12,7 +12,7 @@ import math
 from typing import Any, NamedTuple
 
 from .._core.alignment import align, along, batch_shape, cast, per_row, within
-from .._core.errors import either, first_bad, may_hold, name_row, reject
+from .._core.errors import first_bad, may_hold, name_row, reject
 from .._core.operation import Operation, Result
 from .._core.protocols import Backend, Rows
 from .._core.types import Array, Arrays, Names, PerRow
@@ -39,9 +39,8 @@ def sample(
     backend, xp, shape, axis = rows.backend, rows.backend.xp, rows.x.shape, rows.axis
     low = seed.low if isinstance(seed, Words) else seed
     seed_per_row = not isinstance(low, int) and low.ndim > 0
-    (operands["seed_low"], operands["seed_high"]), bad_seed = _align_words(rows, "seed", seed)
-    (operands["step_low"], operands["step_high"]), bad_step = _align_words(rows, "step", step)
-    rows = invalidate(rows, either(bad_seed, bad_step))
+    rows, (operands["seed_low"], operands["seed_high"]) = _align_words(rows, "seed", seed)
+    rows, (operands["step_low"], operands["step_high"]) = _align_words(rows, "step", step)
     count = 1 if num_samples is None else num_samples
     if count == 0 or 0 in shape:
         batch = batch_shape(shape, (axis,))
@@ -160,16 +159,15 @@ def split_words(backend: Backend, values: Array) -> Words:
     return Words(low, xp.astype(high, xp.int32))
 
 
-def _align_words(rows: Rows, name: str, value: Words | Array) -> tuple[Words, Array | None]:
-    """Also return the rows where it is negative, if that cannot be read."""
+def _align_words(rows: Rows, name: str, value: Words | Array) -> tuple[Rows, Words]:
     if isinstance(value, Words):
         if isinstance(value.low, int):
-            return value, None
-        return Words(*[per_row(name, word, rows.x.shape, (rows.axis,)) for word in value]), None
-    value, bad = per_row(name, value, rows.x.shape, (rows.axis,)), None
+            return rows, value
+        return rows, Words(*[per_row(name, word, rows.x.shape, (rows.axis,)) for word in value])
+    value = per_row(name, value, rows.x.shape, (rows.axis,))
     if rows.backend.dtypes.is_signed(value.dtype):
-        bad = reject(rows, value < 0, name, value, "at least 0")
-    return split_words(rows.backend, value), bad
+        rows = invalidate(rows, reject(rows, value < 0, name, value, "at least 0"))
+    return rows, split_words(rows.backend, value)
 
 
 def _row_numbers(rows: Rows) -> int | Array:
@@ -185,10 +183,10 @@ def _row_numbers(rows: Rows) -> int | Array:
 
 def _check_draws(rows: Rows, draws: Array) -> None:
     backend = rows.backend
-    if not backend.is_concrete_on_cpu(draws):
-        return backend.defer(lambda: draws == NO_DRAW)
     if within(backend, draws, 0, math.inf):
         return None
+    if not backend.is_concrete_on_cpu(draws):
+        return backend.defer(lambda: draws == NO_DRAW)
     failed = backend.reduce.any(draws == NO_DRAW, rows.axis)
     if (index := first_bad(backend, failed)) is not None:
         raise ValueError(

@@ -78,8 +78,8 @@ def _product(a: Any, b: Any, of_a: int, of_b: int) -> Any:
 
 
 class JaxSeeds(GenericSeeds):
-    def traceable(self, number: int) -> Any:
-        return np.int32(int(number))
+    def traceable(self, numbers: Any) -> Any:
+        return jax.tree.map(np.int32, numbers)
 
     def is_tracing(self) -> bool:
         return internals.is_tracing()

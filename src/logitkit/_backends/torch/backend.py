@@ -38,37 +38,41 @@ class TorchBackend(GenericBackend):
         return self.dispatch(call, with_rows(rows, operands))
 
     def dispatch(self, call: Call, operands: Operands) -> Arrays:
-        transforming, compiling = internals.is_transforming(), _is_compiling()
-        stepwise = internals.in_forward_mode() or internals.is_recording()
-        if transforming and not stepwise:
-            stepwise = compiling or not internals.only_grad_and_vmap()
-        is_plain = internals.will_be_plain if transforming else internals.is_plain
-        tracked = False
+        eager, tracked = internals.is_eager(), False
+        is_plain = internals.is_plain if eager else internals.will_be_plain
         for value in operands.values():
             if isinstance(value, Tensor):
-                stepwise = stepwise or not is_plain(value)
+                if not is_plain(value):
+                    return call.reference(self, operands, pullback)
                 tracked = tracked or value.requires_grad
-        if stepwise:
-            return call.reference(self, operands, pullback)
-        if not (transforming or compiling or (tracked and torch.is_grad_enabled())):
+        if eager and not (tracked and torch.is_grad_enabled()):
             return self.evaluate(call, operands)
-
+        # The backward pass may run after `portable()` has ended.
         portable = self.portable or getattr(settings, "portable", False)
         backend = PORTABLE_TORCH if portable else TORCH
-        if not transforming and not compiling:
+        if eager:
             return backend.differentiate(call, operands, backend.evaluate, backend.dispatch)
-        op = call.op
-        opaque = op.loops or (not portable and kernels.may_serve(op.kernel, call.own(operands)))
+        return backend._dispatch_traced(call, operands)
+
+    def _dispatch_traced(self, call: Call, operands: Operands) -> Arrays:
+        op, compiling = call.op, _is_compiling()
+        stepwise = internals.in_forward_mode() or internals.is_recording()
+        if not stepwise and internals.is_transforming():
+            stepwise = compiling or not internals.only_grad_and_vmap()
+        served = not self.portable and kernels.may_serve(op.kernel, call.own(operands))
         moving = _moving(call, operands)
         gradient = op.gradient_for(operands, moving) if moving else None
         # Under torch.func a gradient is always differentiable, and seldom differentiated.
-        if call.primal is None and (not opaque or (moving and gradient is None)):
-            return call.reference(backend, operands, pullback)
+        whole = call.primal is not None or (
+            (served or op.loops) and (gradient is not None or not moving)
+        )
+        if stepwise or not whole:
+            return call.reference(self, operands, pullback)
         if compiling:
             import logitkit._backends.torch.compiled as compiled
 
-            return compiled.apply(call, operands, portable)
-        job, tensors = backend._job(call, operands, moving, gradient, *[backend.dispatch] * 2)
+            return compiled.apply(call, operands, self.portable)
+        job, tensors = self._job(call, operands, moving, gradient, self.dispatch, self.dispatch)
         return dict(zip(call.want, Transformable.apply(job, *tensors), strict=False))
 
     def differentiate(
@@ -102,10 +106,11 @@ class TorchBackend(GenericBackend):
         result, x, dtype = call.op.results[name], operands["x"], call.dtype(name, self, operands)
         if result.size == "x" and dtype == x.dtype and type(x) is Tensor and x.is_contiguous():
             return torch.empty_like(x)
-        return x.new_empty(result.shape(operands, call.axis), dtype=dtype)
+        shape = result.shape(operands, call.axis)
+        return x.new_empty(shape) if dtype == x.dtype else x.new_empty(shape, dtype=dtype)
 
     def bare_softmax(self, x: Any, axis: int, kernel: str) -> Array | None:
-        if x.requires_grad or not self.is_eager() or not internals.is_plain(x):
+        if x.requires_grad or not internals.is_eager() or not internals.is_plain(x):
             return None
         slots = {"x": x}
         launcher = kernels.launcher(slots, axis) if x.is_cpu else None
@@ -129,12 +134,7 @@ class TorchBackend(GenericBackend):
         return super().code_path(x)
 
     def is_eager(self) -> bool:
-        return not (
-            _is_compiling()
-            or internals.is_transforming()
-            or internals.in_forward_mode()
-            or internals.is_recording()
-        )
+        return internals.is_eager()
 
     def scan(
         self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Any, size: int
@@ -158,13 +158,11 @@ class TorchBackend(GenericBackend):
         return carry, joined
 
     def is_concrete_on_cpu(self, array: Any) -> bool:
-        return (
-            not _is_compiling()
-            and array.is_cpu
-            and type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
-            and not internals.is_transforming()
-            and not internals.is_recording()
-        )
+        if not internals.is_eager() and (  # Forward mode alone hides no value.
+            _is_compiling() or internals.is_transforming() or internals.is_recording()
+        ):
+            return False
+        return array.is_cpu and type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
 
     def stop_gradient(self, array: Any) -> Array:
         return array.detach()

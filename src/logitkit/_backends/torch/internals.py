@@ -7,6 +7,10 @@ from torch.autograd import forward_ad
 _PLAIN = (Tensor, torch.nn.Parameter)
 _FUNCTORCH = torch._C._functorch
 
+_is_compiling = torch.compiler.is_dynamo_compiling
+_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_has_storage = torch._C._has_storage
+
 is_transforming = torch._C._are_functorch_transforms_active
 unwrap_if_dead = _FUNCTORCH.unwrap_if_dead
 
@@ -18,13 +22,24 @@ def is_exporting() -> bool:
 
 def is_recording() -> bool:
     """Whether the steps are being watched or saved as a program, which must not need logitkit."""
-    if torch.compiler.is_dynamo_compiling():
+    if _is_compiling():
         return is_exporting()
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return _dispatch_modes() > 0 or _is_jit_tracing()
 
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_eager() -> bool:
+    """None of the above, nor torch.compile. It is asked so often that it calls none of them."""
+    return not (
+        _is_compiling()
+        or is_transforming()
+        or forward_ad._current_level >= 0
+        or _dispatch_modes()
+        or _is_jit_tracing()
+    )
 
 
 def only_grad_and_vmap() -> bool:
@@ -35,25 +50,27 @@ def only_grad_and_vmap() -> bool:
 
 def repeats_host_values() -> bool:
     """Whether a Python value that is made now will be used for many runs, or a whole batch."""
-    if torch.compiler.is_dynamo_compiling():
+    if _is_compiling():
         return True
     kinds = [level.key() for level in _FUNCTORCH.get_interpreter_stack() or ()]
     tracer = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     mapped = _FUNCTORCH.TransformType.Vmap in kinds
-    return mapped or tracer is not None or is_exporting() or torch._C._is_tracing()
+    return mapped or tracer is not None or is_exporting() or _is_jit_tracing()
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a tensor is no more than the memory behind its pointer."""
-    if type(tensor) not in _PLAIN or tensor.is_nested:
-        return False
-    return torch.compiler.is_dynamo_compiling() or (
-        torch._C._has_storage(tensor) and not tensor.is_neg() and not tensor._is_zerotensor()
+    return (
+        type(tensor) in _PLAIN
+        and not tensor.is_nested
+        and _has_storage(tensor)
+        and not tensor.is_neg()
+        and not tensor._is_zerotensor()
     )
 
 
 def will_be_plain(tensor: Tensor) -> bool:
-    """The same, as far as torch.func's wrappers show."""
+    """The same, as far as torch.func's wrappers and torch.compile show."""
     return type(tensor) in _PLAIN and not tensor.is_nested
 
 

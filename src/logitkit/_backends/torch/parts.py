@@ -64,7 +64,7 @@ class TorchReductions(GenericReductions):
         return values.sum(axis, keepdim=True, dtype=wide).to(values.dtype)
 
     def total(self, values: Any) -> Array:
-        if torch.compiler.is_compiling():  # Inductor's own sum adds long runs in order.
+        if torch.compiler.is_dynamo_compiling():  # Inductor's own sum adds long runs in order.
             return values.sum(dtype=self.backend.dtypes.widest_float(values)).to(values.dtype)
         return values.sum()
 
@@ -97,7 +97,8 @@ class TorchReductions(GenericReductions):
         buffers: list[Any] = []
 
         def project(hidden: Any, weight: Any) -> Any:
-            if self.backend.differentiating(hidden, weight) or not internals.is_plain(hidden):
+            direct = internals.is_eager() and internals.is_plain(hidden)
+            if not direct or self.backend.differentiating(hidden, weight):
                 return (hidden @ weight.T).to(hidden.dtype)
             # One buffer serves every tile, which spares page faults. The first is the largest.
             shape = hidden.shape[0], weight.shape[0]
