@@ -53,8 +53,6 @@ def pytest_configure(config):
         if "torch" in names:
             raise pytest.UsageError("triton takes over CPU tensors: run it apart from torch")
         os.environ.update(TRITON_INTERPRET="1", LOGITKIT_TRITON="1")
-    if "torch-cuda" in names:  # the portable path tests its definitions
-        os.environ.setdefault("LOGITKIT_TRITON", "1")
     # The GPU libraries and pytest's workers share one card.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores

@@ -21,6 +21,7 @@ FEATURES = {
     *("cpu", "gpu"),
     *("default", "portable"),  # the code path
     "native",  # served by the C++ kernels
+    "complex",
     "grad",
     "int64",
     "raises",  # a bad value inside an array raises
@@ -29,7 +30,7 @@ FEATURES = {
     "quick",  # a new shape costs no compilation, task graph or interpreted kernel
     "strides",
 }
-BASIC = {"float16", "float32", "float64", "int64", "large"}
+BASIC = {"complex", "float16", "float32", "float64", "int64", "large"}
 
 
 def f32(values):
@@ -210,12 +211,12 @@ class Jax(Foreign):
         self.device = jax.devices("gpu" if self.name == "jax-cuda" else "cpu")[0]
         wide = {"float64", "int64"} if self.name == "jax-x64" else set()
         place = {"gpu"} if self.name == "jax-cuda" else {"cpu", "raises"}
-        return {"float16", "bfloat16", "float32", "grad", "marks", "large"} | wide | place
+        return BASIC - {"float64", "int64"} | {"bfloat16", "grad", "marks"} | wide | place
 
     @contextlib.contextmanager
     def active(self):
         jax = self.jax
-        enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # before 0.8
+        enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # JAX 0.7
         with (
             super().active(),
             enable_x64(self.has("int64")),
@@ -273,7 +274,7 @@ class Ndonnx(Foreign):
         import ndonnx
 
         self.xp = ndonnx
-        return BASIC - {"float16", "large"} | {"marks"}
+        return BASIC - {"complex", "float16", "large"} | {"marks"}
 
     def from_numpy(self, array):
         return self.xp.asarray(array)

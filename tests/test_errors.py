@@ -96,6 +96,7 @@ def test_wrong_argument(backend, function, x, options, shown):
     assert [text for text in shown if text not in str(error.value)] == [], error.value
 
 
+@pytest.mark.needs("complex")
 @each(FUNCTIONS)
 def test_complex_logits(backend, name):
     with pytest.raises(TypeError, match="complex"):
@@ -103,7 +104,7 @@ def test_complex_logits(backend, name):
 
 
 def test_integer_result_dtype(backend):
-    with pytest.raises((TypeError, ValueError), match=r"dtype.*int32"):
+    with pytest.raises((TypeError, ValueError), match=r"(?i)dtype.*int32"):
         backend.run(lk.softmax, X, dtype=backend.dtype("int32"))
 
 

@@ -54,6 +54,7 @@ def test_the_kept_set_is_exact_on_long_rows(backend, name):
     assert_close(backend.run(lk.filter_logits, f32(x), **FILTERS[name]), expected)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", ["top_p", "by_row"])
 def test_the_kept_set_is_exact_in_a_large_batch(backend, name):
     x, expected = (np.tile(array, (61, 1, 1)) for array in case(name, 700, "float32"))

@@ -124,16 +124,17 @@ def _compare(p_side: _Side, q_side: _Side, offset: Array) -> _Entries:
     near = xp.abs(fine) < _NEAR  # Not where anything is infinite.
     r = xp.where(near, fine, rough)
 
-    # p r is formed from the root of p, as p can underflow where the product does not.
-    root = xp.exp(p_side.shifted / 2) / xp.sqrt(1 + p_side.sum_exp_m1)
-    p_times_r = root * (root * r)
+    # p r is formed from two factors of p, as p can underflow where the product does not.
+    root = xp.exp(p_side.shifted / 2)
+    rest = root / (1 + p_side.sum_exp_m1)
+    p_times_r = root * (rest * r)
     if not known_finite(backend, p_times_r):
-        halved = root * (root * (q_side.x / 2 - q_side.row_max / 2))
+        halved = root * (rest * (q_side.x / 2 - q_side.row_max / 2))
         overflowed = xp.where(q_side.shifted == -inf, 2 * over_temperature(rows, halved), p_times_r)
         p_times_r = xp.where(q_side.is_dead(), -inf, xp.where(root == 0, 0.0, overflowed))
         p_times_r = xp.where(p_side.is_dead(), 0.0, p_times_r)
     q = xp.exp(q_side.shifted) / (1 + q_side.sum_exp_m1)
-    return _Entries(root * root, q, near, xp.where(near, fine, 0.0), p_times_r)
+    return _Entries(root * rest, q, near, xp.where(near, fine, 0.0), p_times_r)
 
 
 def _exact_difference(a: Array, b: Array) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from ..._core.call import Call, with_rows
 from ..._core.operation import Operation
 from ..._core.protocols import Rows, settings
 from ..._core.types import Array, Arrays, DType, Names, Operands
-from ..._kernels import Launcher
+from ..._kernels import Launcher, cpu
 from ..generic import GenericBackend
 from . import internals, kernels
 from .autograd import BACKENDS, Differentiable, Job, Runner, Transformable, pullback
@@ -114,7 +114,7 @@ class TorchBackend(GenericBackend):
             return None
         slots = {"x": x}
         launcher = kernels.launcher(slots, axis) if x.is_cpu else None
-        if launcher is None:
+        if launcher is None or launcher is not cpu.CPU:  # The others may fail, and fall back.
             return None
         output = slots["output"] = (
             torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
