@@ -89,6 +89,9 @@ SMOOTH_CALLS = {
     "log_softmax": lambda x, a: lk.log_softmax(x, 0, temperature=0.5),
     "logsumexp": lambda x, a: lk.logsumexp(x),
     "logsumexp_options": lambda x, a: lk.logsumexp(x, None, where=a["where"], keepdims=True),
+    "signed_logsumexp": lambda x, a: lk.logsumexp(x, weights=a["class_weight"], return_sign=True)[
+        0
+    ],
     "label_loss": lambda x, a: lk.cross_entropy(x, a["labels"]),
     "label_loss_options": lambda x, a: lk.cross_entropy(x, a["labels"], **_loss(a)),
     "soft_loss": lambda x, a: lk.cross_entropy(x, a["probabilities"], reduction="sum"),

@@ -155,3 +155,10 @@ def test_the_weights_of_logsumexp_have_a_gradient(backend):
         strict=True,
     ):
         assert_close(ours, right, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.needs("grad")
+def test_the_binary_loss_of_a_scalar_under_vmap(backend):
+    vmap = backend.jax.vmap if backend.has("jax") else backend.xp.vmap
+    expected = oracle.binary_cross_entropy(X[0], SOFT[0], reduction="none")
+    assert_close(backend.run(vmap(lk.binary_cross_entropy), X[0], SOFT[0]), expected)

@@ -104,7 +104,12 @@ def test_gradients_of_a_student(backend, trained):
 def test_a_tied_weight_and_a_learned_scale(backend):
     def ours(weight, scale):
         return lk.linear_cross_entropy(
-            weight[:5, :], weight, LABELS, bias=BIAS, logit_scale=scale, chunk_size=2
+            weight[:5, :] + backend.asarray(SPOILED * 0),
+            weight,
+            LABELS,
+            bias=BIAS,
+            logit_scale=scale,
+            chunk_size=2,
         )
 
     def exact(weight, scale):
@@ -222,3 +227,44 @@ def test_jax_holds_no_copy_of_a_bfloat16_weight(backend, tokens):
     step = jax.jit(jax.grad(lk.linear_cross_entropy, (0, 1)))
     compiled = step.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 128_256 * 2048 * 2
+
+
+@dtypes("float16")
+def test_a_large_scale_does_not_overflow_float16_hidden_states(backend, dtype):
+    h, w = np.array([[1024, 1]], dtype), np.array([[2.0**-10, 0], [0, 1]], dtype)
+    assert_close(backend.run(lk.linear_cross_entropy, h, w, [0], logit_scale=100.0), np.log(2))
+
+
+def test_a_huge_cap_is_no_cap(backend):
+    result = backend.run(
+        lk.linear_log_prob, HIDDEN, WEIGHT, np.ones((5, 1), np.int32), softcap=1e39
+    )
+    assert_close(result, oracle.log_softmax(oracle.head(HIDDEN, WEIGHT))[:, 1:2], rtol=5e-6)
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("mapped", ["hidden", "weight"])
+def test_gradients_under_torch_vmap(backend, mapped):
+    """With no more features than tokens, the gradients are taken early."""
+    torch, h, w = backend.xp, backend.asarray(HIDDEN), backend.asarray(WEIGHT)
+    gradient = torch.func.grad(lambda w, h: lk.linear_cross_entropy(h, w, LABELS, chunk_size=2))
+    arguments = (w, h[None]) if mapped == "hidden" else (w[None], h)
+    found = torch.vmap(gradient, (None, 0) if mapped == "hidden" else (0, None))(*arguments)
+    expected = oracle.grad(lambda w: oracle.cross_entropy(oracle.head(HIDDEN, w), LABELS), WEIGHT)
+    assert_gradients(backend.to_numpy(found), expected)
+
+
+@pytest.mark.needs("grad")
+@pytest.mark.parametrize("name", ["softcap", "class_weight"])
+def test_the_gradient_of_an_option_of_a_frozen_head(backend, name):
+    def ours(value):
+        options = {"label_smoothing": 0.1, "chunk_size": 2, name: value}
+        return lk.linear_cross_entropy(backend.asarray(HIDDEN), WEIGHT, LABELS, **options)
+
+    def exact(value):
+        cap, weights = (value[()], 1) if name == "softcap" else (None, value)
+        logits = oracle.head(HIDDEN, WEIGHT, softcap=cap)
+        return oracle.cross_entropy(logits, LABELS, label_smoothing=0.1, class_weight=weights)
+
+    value = f32(2 if name == "softcap" else LOSS["class_weight"])
+    assert_gradients(backend.grad(ours, value), oracle.grad(exact, value))

@@ -34,6 +34,9 @@ def binary_cross_entropy(
     pos_weight: PerRow | None,
 ) -> Array:
     backend, xp = rows.backend, rows.backend.xp
+    if rows.x.ndim == 0:  # An operation needs an axis.
+        one = rows._replace(x=xp.reshape(rows.x, (1,))), xp.reshape(targets, (1,))
+        return xp.reshape(binary_cross_entropy(*one, reduction, sample_weight, pos_weight), ())
     # With the axis past the last, each entry is a row.
     rows = rows._replace(x=as_float(backend, rows.x), axis=rows.x.ndim)
     x, dtype = rows.x, backend.dtypes.compute(rows.x.dtype)
@@ -52,7 +55,7 @@ def binary_cross_entropy(
         weight, bad = checked("sample_weight", given, largest)
         weight = nan_where(backend, bad, weight)
         if may_hold(backend, weight == 0):
-            x = xp.where(weight == 0, 0.0, x)
+            x = xp.where(weight == 0, -math.inf, x)  # With a target of 0, its loss is 0.
             targets = xp.where(weight == 0, 0.0, cast(backend, targets, dtype))
     targets, bad = checked("targets", targets, 1)
     if pos_weight is not None:

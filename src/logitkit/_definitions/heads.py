@@ -12,6 +12,7 @@ chunk's value. That saves a product, and suits a frozen or narrow weight.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from math import inf
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from .score import SKIP
 
 _WIDEST_BLOCK = 4096
 _BY_CLASS = ("weight", "bias", "q_weight", "q_bias", "class_weight")
-SHARED = (*_BY_CLASS, "where", "softcap", "q_softcap", "chunk_size")
+SHARED = (*_BY_CLASS, "where", "scale", "q_scale", "softcap", "q_softcap", "chunk_size")
 
 
 class Head(NamedTuple):
@@ -33,12 +34,13 @@ class Head(NamedTuple):
     hidden: str
     weight: str
     bias: str
+    scale: str
     softcap: str
     logits: str
 
 
-P_HEAD = Head("x", "weight", "bias", "softcap", "x")
-Q_HEAD = Head("q_hidden", "q_weight", "q_bias", "q_softcap", "q")
+P_HEAD = Head("x", "weight", "bias", "scale", "softcap", "x")
+Q_HEAD = Head("q_hidden", "q_weight", "q_bias", "q_scale", "q_softcap", "q")
 
 
 class Task(NamedTuple):
@@ -118,22 +120,23 @@ def _by_classes(task: Task, backend: Backend, operands: Operands, moving: Names)
 def _project(
     task: Task, backend: Backend, tile: Operands, projectors: list[Callable[[Array, Array], Array]]
 ) -> tuple[Rows, Operands, list[Array | None]]:
-    """z = softcap tanh((hidden @ weight.T + bias) / softcap). Also return each head's tanh."""
+    """z = softcap tanh((hidden @ weight.T + bias) scale / softcap). Also return each tanh."""
     xp, logits, tanhs = backend.xp, {}, []
     for head, project in zip(task.heads, projectors, strict=True):
-        hidden, bias, softcap = tile[head.hidden], tile.get(head.bias), tile.get(head.softcap)
-        z, tanh = project(hidden, cast(backend, tile[head.weight], hidden.dtype)), None
-        bias = None if bias is None else cast(backend, bias, z.dtype)[None, :]
+        hidden, bias = tile[head.hidden], tile.get(head.bias)
+        z = project(hidden, cast(backend, tile[head.weight], hidden.dtype))
+        scale, softcap = [_like(backend, tile.get(name), z) for name in (head.scale, head.softcap)]
+        in_place, dead, tanh = not backend.differentiating(z, bias, softcap), None, None
+        if bias is not None:
+            bias = cast(backend, bias, z.dtype)[None, :]
+            if softcap is not None and may_hold(backend, bias == -inf):
+                dead, bias = bias == -inf, xp.where(bias == -inf, 0.0, bias)
+            z = operator.iadd(z, bias) if in_place else z + bias
+        if scale is not None:
+            z = operator.imul(z, scale) if in_place else z * scale
         if softcap is not None:
-            dead = None if bias is None or not may_hold(backend, bias == -inf) else bias == -inf
-            z = z if bias is None else z + (bias if dead is None else xp.where(dead, 0.0, bias))
-            softcap = softcap if isinstance(softcap, float) else cast(backend, softcap, z.dtype)
-            tanh = xp.tanh(z / softcap)
+            tanh = xp.tanh(operator.itruediv(z, softcap) if in_place else z / softcap)
             z = tanh * softcap if dead is None else xp.where(dead, -inf, tanh * softcap)
-        elif bias is not None and backend.differentiating(z, bias):
-            z = z + bias
-        elif bias is not None:
-            z += bias
         logits[head.logits] = z
         tanhs.append(tanh)
     where = tile["where"]
@@ -164,6 +167,8 @@ def _back_project(
         g = gradients["grad_" + head.logits]
         if tanh is not None:
             g = g * (1 - tanh * tanh)
+        if tile.get(head.scale) is not None:
+            g = g * _like(backend, tile[head.scale], g)
         for name, other, axis in ((head.hidden, head.weight, 1), (head.weight, head.hidden, 0)):
             if name in moving:
                 total = sums.get("grad_" + name)
@@ -171,6 +176,14 @@ def _back_project(
         if head.bias in moving:
             add("grad_" + head.bias, xp.sum(g, axis=0, dtype=backend.dtypes.compute(g.dtype)))
     return found
+
+
+def _like(backend: Backend, number: Any, logits: Array) -> Any:
+    return (
+        number
+        if number is None or isinstance(number, float)
+        else cast(backend, number, logits.dtype)
+    )
 
 
 def _without_skipped(task: Task, backend: Backend, tile: Operands) -> Operands:

@@ -15,8 +15,10 @@ from . import heads, losses
 from .heads import P_HEAD, Q_HEAD, Head, Task
 from .information import KL, KL_GRAD
 from .losses import LossOptions, Weights
-from .score import SCORE_GRAD, SKIP, canonical_labels, differs, times
+from .score import SCORE_GRAD, SKIP, canonical_labels, differs
 from .shift import pack, unpack
+
+_HUGE = 2.0**60  # A larger cap changes nothing more, and dividing by it would underflow.
 
 
 class Layer(NamedTuple):
@@ -47,13 +49,16 @@ def linear_log_prob(
     given: Rows, layer: Layer, indices: Array, ignore_index: int, entropy: bool, chunk_size: int
 ) -> Array | tuple[Array, Array]:
     rows, operands = _prepare(given, {P_HEAD: layer}, chunk_size)
-    indices = per_row("indices", indices, rows.x.shape, (rows.axis,))
+    keeps_axis, indices = (
+        indices.ndim == rows.x.ndim,
+        per_row("indices", indices, rows.x.shape, (rows.axis,)),
+    )
     counts = differs(rows.backend, indices, ignore_index)
     per_token = {"labels": _labels(rows, "indices", indices, counts)}
-    if not entropy:
-        return 0 - _apply(LINEAR_LOSSES, ("loss",), rows, operands, per_token)["loss"]
-    results = _apply(LINEAR_SCORES, ("loss", "entropy"), rows, operands, per_token)
-    return 0 - results["loss"], results["entropy"]
+    op, want = (LINEAR_SCORES, ("loss", "entropy")) if entropy else (LINEAR_LOSSES, ("loss",))
+    results = _apply(op, want, rows, operands, per_token)
+    log_prob = 0 - (results["loss"][..., None] if keeps_axis else results["loss"])
+    return (log_prob, results["entropy"]) if entropy else log_prob
 
 
 def linear_kl_divergence(
@@ -96,11 +101,12 @@ def _prepare(given: Rows, layers: dict[Head, Layer], chunk_size: int) -> tuple[R
         assert hidden is not None
         assert weight is not None
         if layer.logit_scale is not None:
-            # (h W + b) s = (h s) W + b s, which costs no pass over the logits.
             scale = _positive(rows, "logit_scale", layer.logit_scale)
-            scale = as_array(rows, scale, backend.dtypes.compute(dtype))
-            hidden = cast(backend, hidden, scale.dtype) * scale
-            bias = None if bias is None else times(backend, scale, cast(backend, bias, scale.dtype))
+            if not isinstance(scale, float):
+                hidden = _with_gradient_of_scale(backend, hidden, scale)
+                bias = None if bias is None else _with_gradient_of_scale(backend, bias, scale)
+                scale = backend.stop_gradient(scale)
+            operands[head.scale] = scale
         operands[head.hidden] = cast(backend, hidden, dtype)
         operands[head.weight] = cast(backend, weight, dtype)
         operands[head.bias] = None if bias is None else cast(backend, bias, dtype)
@@ -109,17 +115,27 @@ def _prepare(given: Rows, layers: dict[Head, Layer], chunk_size: int) -> tuple[R
     return rows, operands
 
 
+def _with_gradient_of_scale(backend: Backend, array: Array, scale: Array) -> Array:
+    """(h W + b) s = (h s) W + b s, so a factor of 1 on h and b carries the gradient of s."""
+    if not backend.differentiating(scale):
+        return array
+    wide = cast(backend, array, scale.dtype)
+    finite = backend.xp.where(backend.xp.isfinite(wide), wide, 0.0)
+    return wide + finite * (scale / backend.stop_gradient(scale) - 1)
+
+
 def _positive(rows: Rows, name: str, value: PerRow) -> PerRow:
     """One value, as a number or with no axes."""
     backend = rows.backend
     if isinstance(value, float):
-        return value
+        return min(value, _HUGE)
     value = backend.xp.reshape(as_array(rows, value, backend.dtypes.compute(rows.x.dtype)), ())
     tiny, largest = limits(backend, value.dtype)
-    if within(backend, value, tiny, largest):
+    if within(backend, value, tiny, _HUGE):
         return value
     bad = ~((value >= tiny) & (value <= largest))
-    return nan_where(backend, reject(rows, bad, name, value, "finite and above 0"), value)
+    value = nan_where(backend, reject(rows, bad, name, value, "finite and above 0"), value)
+    return backend.xp.where(value > _HUGE, _HUGE, value)
 
 
 def _apply(op: Operation, want: Names, rows: Rows, operands: Operands, given: Operands) -> Arrays:
@@ -273,7 +289,7 @@ def linear_kl_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
 
 
 def early_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    """The gradients that the forward pass took, times the one result's."""
+    """The gradients that the forward pass took the one result's."""
     g = next(operands[name] for name in _RESULT_GRADS if operands.get(name) is not None)
     units = {name: operands[name.replace("grad_", "unit_")] for name in want}
     return {name: cast(rows.backend, unit, g.dtype) * g for name, unit in units.items()}
@@ -300,8 +316,8 @@ def _suits_early(operands: Operands, moving: Names) -> bool:
 
 
 _RESULT_GRADS = ("grad_total", "grad_loss", "grad_kl")
-_SCORE_OPERANDS = (*P_HEAD[1:4], "labels", "mask_of_token", "class_weight", *Weights._fields)
-_KL_OPERANDS = (*P_HEAD[1:4], *Q_HEAD[:4], "labels", "mask_of_token")
+_SCORE_OPERANDS = (*P_HEAD[1:-1], "labels", "mask_of_token", "class_weight", *Weights._fields)
+_KL_OPERANDS = (*P_HEAD[1:-1], *Q_HEAD[:-1], "labels", "mask_of_token")
 
 
 def _declare(

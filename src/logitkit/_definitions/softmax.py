@@ -79,7 +79,8 @@ def weighted_logsumexp(rows: Rows, weights: Array) -> tuple[Array, Array]:
     size = xp.where(leads, lead, xp.where(total == 0, 1.0, total))
     log_total = xp.log(xp.abs(size)) + xp.log1p(xp.where(leads, rest, 0.0) / size)
     vanishes = xp.where(row_max == inf, nan, xp.full_like(total, -inf))
-    sign = xp.where(xp.isnan(total), nan, xp.sign(backend.stop_gradient(total)))
+    sign = xp.astype(total > 0, total.dtype) - xp.astype(total < 0, total.dtype)
+    sign = xp.where(xp.isnan(total), nan, sign)
     return xp.where(total == 0, vanishes, row_max + log_total), sign
 
 

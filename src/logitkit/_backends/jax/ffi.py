@@ -35,10 +35,9 @@ def is_available() -> bool:
 def serves(call: Call, own: Operands) -> bool:
     x = own["x"]
     fixed = x.ndim and all(isinstance(size, int) for size in x.shape)
-    if not (fixed and x.size and x.shape[call.axis] <= cpu.LONGEST_ROW):
+    if not (fixed and call.op.kernel in cpu.CpuLauncher.kernels and has_kernel_dtypes(own, "fdeE")):
         return False
-    known = call.op.kernel in cpu.CpuLauncher.kernels and has_kernel_dtypes(own, "fdeE")
-    return known and is_available()
+    return bool(x.size and x.shape[call.axis] <= cpu.LONGEST_ROW and is_available())
 
 
 def launch(call: Call, own: Operands, results: dict[str, Any]) -> Arrays:

@@ -46,7 +46,10 @@ class TorchBackend(GenericBackend):
                     return call.reference(self, operands, pullback)
                 tracked = tracked or value.requires_grad
         if eager and not (tracked and torch.is_grad_enabled()):
-            return self.evaluate(call, operands)
+            if not call.op.loops:
+                return self.evaluate(call, operands)
+            with torch.no_grad():  # Which tells a loop that it may reuse its memory.
+                return self.evaluate(call, operands)
         # The backward pass may run after `portable()` has ended.
         portable = self.portable or getattr(settings, "portable", False)
         backend = PORTABLE_TORCH if portable else TORCH

@@ -97,8 +97,11 @@ class TorchReductions(GenericReductions):
         buffers: list[Any] = []
 
         def project(hidden: Any, weight: Any) -> Any:
-            direct = internals.is_eager() and internals.is_plain(hidden)
-            if not direct or self.backend.differentiating(hidden, weight):
+            if (
+                not internals.is_eager()
+                or torch.is_grad_enabled()
+                or not internals.is_plain(hidden)
+            ):
                 return (hidden @ weight.T).to(hidden.dtype)
             # One buffer serves every tile, which spares page faults. The first is the largest.
             shape = hidden.shape[0], weight.shape[0]
@@ -110,6 +113,9 @@ class TorchReductions(GenericReductions):
 
     def add_product(self, total: Any, a: Any, b: Any, axis: int) -> Array:
         a = a if axis else a.T
+        if not internals.is_eager():
+            product = (a @ b).to(a.dtype)
+            return product if total is None else total + product
         if total is not None and total.dtype == a.dtype:
             return total.addmm_(a, b)
         # With `out`, autocast leaves the product alone.
