@@ -39,7 +39,7 @@ def base(*libraries):
 
 
 PEERS = base("torch", "jax", "dask[array,distributed]")
-PEERS += ["onnx", "onnxruntime", "optax", "scipy", "transformers"]
+PEERS += ["onnx", "onnxruntime", "optax", "scikit-learn", "scipy", "transformers"]
 # Several sessions use each of these, as PyTorch takes long to install.
 ENVIRONMENTS = {
     "numpy": base(),
@@ -51,7 +51,7 @@ ENVIRONMENTS = {
     "ndonnx": [*base(), "ndonnx", "onnxruntime"],
     "together": [
         *PEERS,
-        *("array-api-strict", "matplotlib", "pandas", "safetensors", "scikit-learn", "xarray"),
+        *("array-api-strict", "matplotlib", "pandas", "safetensors", "xarray"),
         *("mypy", "pyright[nodejs]"),
     ],
 }
@@ -278,7 +278,7 @@ def bench(session):
     """Time logitkit beside its peers. Arguments after -- go to `python -m benchmarks`."""
     install(session, *PEERS)
     install_wheel(session, session.cache_dir / "dist")
-    session.run("python", "-m", "benchmarks", *session.posargs)
+    session.run("python", "-m", "benchmarks", *(session.posargs or ["grid", "--quick"]))
 
 
 # The rest take other Pythons, compilers and CPU builds of PyTorch from conda-forge.

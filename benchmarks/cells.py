@@ -67,7 +67,7 @@ class Cell:
     def check(self):
         return check_for(self.framework, self.case, self.shape, self.dtype)
 
-    def measure(self, budget, peers=None, warm_calls=0):
+    def measure(self, budget, peers=None):
         """`peers` maps more contenders' names to functions from this cell to a call."""
         builders = {OURS: self.ours, PLAIN: self.plain}
         builders |= {name: partial(peer, self) for name, peer in (peers or {}).items()}
@@ -78,7 +78,7 @@ class Cell:
             found = Measurements()
             found.fail("the setting up", error)
             return found
-        return race(builders, check, self.framework, budget, warm_calls)
+        return race(builders, check, self.framework, budget)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import re
 import statistics
 import time
@@ -98,12 +99,12 @@ def answered(builders, check, meter, found):
     return calls
 
 
-def race(builders, check, meter, budget, warm_calls=0):
+def race(builders, check, meter, budget):
     """Time the contenders in interleaved rounds, for about `budget` seconds in all."""
     found = Measurements()
     calls = answered(builders, check, meter, found)
     try:
-        samples = _rounds(calls, meter, budget, warm_calls)
+        samples = _rounds(calls, meter, budget)
         found.seconds = {name: statistics.median(times) for name, times in samples.items()}
         # Last, because it hands the heap back, and the next call would pay for fresh pages.
         for name in (OURS, PLAIN):
@@ -114,7 +115,7 @@ def race(builders, check, meter, budget, warm_calls=0):
     return found
 
 
-def _rounds(calls, meter, budget, warm_calls):
+def _rounds(calls, meter, budget):
     samples = {name: [] for name in calls}
     share = budget / max(1, len(calls))
     for _ in range(ROUNDS):
@@ -124,10 +125,18 @@ def _rounds(calls, meter, budget, warm_calls):
                 continue
             if not times or times[0] > 2e-5:  # Shorter calls are in cells that use no threads.
                 meter.settle()
-            if warm_calls and not times:
-                meter.time(calls[name], warm_calls)
+            if not times:
+                _grow_the_heap(calls[name], meter)
             times.append(_burst(calls[name], meter, share / ROUNDS))
     return samples
+
+
+def _grow_the_heap(call, meter):
+    """Freed memory is reused only after several calls, and whoever ran first would pay for that."""
+    deadline = time.perf_counter() + (3 if "MALLOC_MMAP_MAX_" in os.environ else 0.25)
+    for _ in range(8):
+        if time.perf_counter() + meter.time(call) > deadline:
+            return
 
 
 def _burst(call, meter, seconds):

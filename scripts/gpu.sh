@@ -58,7 +58,7 @@ huge() {
 
 benchmark() {
     rm -f "$out/benchmark.log"
-    step benchmark -m benchmarks grid --device cuda --out "$out"
+    step benchmark -m benchmarks grid --device cuda --quick --minutes 5 --out "$out"
 }
 
 for stage in ${@:-quick tests huge benchmark}; do

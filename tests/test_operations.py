@@ -54,6 +54,13 @@ SMOOTH = {
     "entropy": lambda x, t, a: lk.entropy(x, temperature=t, where=a["where"]),
     "label_loss label_loss_grad": lambda x, t, a: lk.cross_entropy(x, a["labels"], temperature=t),
     "kl kl_grad": lambda x, t, a: lk.kl_divergence(x, a["q"], temperature=t, where=a["where"]),
+    "weighted_logsumexp weighted_logsumexp_grad": lambda x, t, a: lk.logsumexp(
+        x + 10, weights=a["soft"], where=a["where"]
+    ),
+    "binary_loss binary_loss_grad": lambda x, t, a: lk.binary_cross_entropy(
+        x, a["soft"], reduction="none", sample_weight=a["where"], pos_weight=a["weights"]
+    ),
+    "binary_mean": lambda x, t, a: lk.binary_cross_entropy(x, a["soft"]),
     "kl_from_a_prior": lambda x, t, a: lk.kl_divergence(x[:1, :], x),
 }
 SELECTING = {

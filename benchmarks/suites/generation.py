@@ -87,7 +87,7 @@ def measure(cell, arguments):
     if cell.case.function == "apply_penalties":
         peers[FLOOR] = copy
     warm_up(cell)
-    return cell.measure(arguments.budget, peers, warm_calls=6 * arguments.reuse_memory)
+    return cell.measure(arguments.budget, peers)
 
 
 def jobs(arguments):

@@ -92,6 +92,6 @@ def jobs(arguments):
         peers = peers_for(cell, arguments.peers if cell.shape.size >= LARGE else [])
         with lk.portable() if arguments.portable else contextlib.nullcontext():
             # It takes about six calls to grow the heap that is then reused.
-            return cell.measure(arguments.budget, peers, warm_calls=6 * arguments.reuse_memory)
+            return cell.measure(arguments.budget, peers)
 
     return [(cell.labels, lambda cell=cell: measure(cell)) for cell in cells(arguments)]

@@ -1,11 +1,11 @@
-"""binary_cross_entropy and fit_temperature. Their maths is in `_definitions/classifiers.py`."""
+"""binary_cross_entropy and fit_temperature. Their maths is in `binary.py` and `calibration.py`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from .._definitions import classifiers
+from .._definitions import binary, calibration
 from .arguments import (
     WEIGHTS,
     accept,
@@ -62,7 +62,7 @@ def binary_cross_entropy(
     for name, factor in factors.items():
         if factor is not None and not isinstance(factor, float):
             check_broadcast(name, factor.shape, x.shape)
-    return backend.run(classifiers.binary_cross_entropy, rows, given, reduction, *factors.values())
+    return backend.run(binary.binary_cross_entropy, rows, given, reduction, *factors.values())
 
 
 def fit_temperature(
@@ -98,10 +98,10 @@ def fit_temperature(
 
     def slopes(temperature: float | None) -> list[float]:
         tempered, ends = rows._replace(temperature=temperature), temperature is None
-        found = backend.run(classifiers.temperature_slopes, tempered, given, options, ends)
+        found = backend.run(calibration.temperature_slopes, tempered, given, options, ends)
         return [float(value) for value in found]
 
     cold, hot, total = slopes(None)
     if total == 0:
         raise ValueError("no row counts: every target is ignored or has a sample_weight of 0")
-    return classifiers.fit_temperature(lambda temperature: slopes(temperature)[0], cold, hot)
+    return calibration.fit_temperature(lambda temperature: slopes(temperature)[0], cold, hot)

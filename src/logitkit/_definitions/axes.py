@@ -8,14 +8,8 @@ from collections.abc import Callable
 from .._core.alignment import align, as_float, batch_shape, cast, many_axes, per_row, row_shape
 from .._core.protocols import Rows
 from .._core.types import Array, DType
-from .softmax import (
-    LOG_SOFTMAX,
-    LOGSUMEXP,
-    SOFTMAX,
-    WIDE_LOG_SOFTMAX,
-    WIDE_SOFTMAX,
-    weighted_logsumexp,
-)
+from .softmax import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX, WIDE_LOG_SOFTMAX, WIDE_SOFTMAX
+from .weighted import WEIGHTED_LOGSUMEXP
 
 
 def softmax(rows: Rows, log: bool, dtype: DType | None) -> Array:
@@ -53,7 +47,9 @@ def logsumexp(
     else:
         dtype = rows.backend.dtypes.compute(rows.x.dtype)
         weights = cast(rows.backend, as_float(rows.backend, weights), dtype)
-        result, sign = weighted_logsumexp(rows, merge(xp.broadcast_to(weights, shape)))
+        weights = merge(xp.broadcast_to(weights, shape))
+        found = rows.backend.apply(WEIGHTED_LOGSUMEXP, rows, ("logsumexp", "sign"), weights=weights)
+        result, sign = found["logsumexp"], found["sign"]
         if not return_sign:
             return shaped(xp.where(sign < 0, math.nan, result))
     return shaped(result), shaped(sign)

@@ -1,6 +1,6 @@
 """softmax, log_softmax and logsumexp. `shift` settles masks, infinities and temperature."""
 
-from math import inf, nan
+from math import inf
 
 from .._core.alignment import cast
 from .._core.errors import may_hold
@@ -57,31 +57,6 @@ def _results(rows: Rows, want: Names, output: Array, row_max: Array, sum_exp_m1:
     if "stats" in want:
         results["stats"] = pack_stats(rows, row_max, sum_exp_m1)
     return results
-
-
-def weighted_logsumexp(rows: Rows, weights: Array) -> tuple[Array, Array]:
-    """log|sum(w exp(x))| and the sign of that sum. A weight of 0 hides its entry."""
-    backend, xp = rows.backend, rows.backend.xp
-    x, shown = live_logits(rows), weights != 0
-    shifted, row_max = shift(rows._replace(x=x, where=shown), moving_max=True)
-    if rows.where is not None:
-        weights = xp.where(rows.where, weights, 0.0)
-    exps = xp.exp(shifted)
-    if backend.differentiating(weights):
-        # A weight of 0 still has the gradient exp(x) / sum, where that is a number.
-        hidden = xp.exp(backend.stop_gradient(x) - backend.stop_gradient(row_max))
-        exps = xp.where(shown | ~xp.isfinite(hidden), exps, hidden)
-    terms, top = weights * exps, shifted == 0
-    # sum = lead + rest, where the maxima lead. While they outweigh it, log1p keeps the rest.
-    lead = backend.reduce.sum(xp.where(top, terms, 0.0), rows.axis)
-    rest = backend.reduce.sum(xp.where(top, 0.0, terms), rows.axis)
-    total, leads = lead + rest, xp.abs(lead) > 2 * xp.abs(rest)
-    size = xp.where(leads, lead, xp.where(total == 0, 1.0, total))
-    log_total = xp.log(xp.abs(size)) + xp.log1p(xp.where(leads, rest, 0.0) / size)
-    vanishes = xp.where(row_max == inf, nan, xp.full_like(total, -inf))
-    sign = xp.astype(total > 0, total.dtype) - xp.astype(total < 0, total.dtype)
-    sign = xp.where(xp.isnan(total), nan, sign)
-    return xp.where(total == 0, vanishes, row_max + log_total), sign
 
 
 # Gradients. g is the gradient of the result, and a saturated row passes none on.

@@ -13,7 +13,7 @@ constexpr bool mixes_types(Slot slot) { return slot == Q || slot == GradQ; }
 template <class T>
 struct Spare {
   T* row;               // Room for the whole row, or null.
-  Vec<T> constants[2];  // What operands that are the same all along the row are read from.
+  Vec<T> constants[4];  // What operands that are the same all along the row are read from.
 };
 
 // S is how adjacent logits are stored, or void for any type and spacing.
@@ -116,7 +116,10 @@ struct Along : Rows<T, true> {
   INLINE Entries input(Slot slot, T otherwise = 0) const {
     Entries entries = output(slot);
     if (entries.step) return entries;
-    Vec<T>& constant = spare->constants[slot == ClassWeight];
+    Vec<T>& constant = spare->constants[slot == ClassWeight ? 1
+                                        : slot == Weights   ? 2
+                                        : slot == Targets   ? 3
+                                                            : 0];
     constant = this->has(slot) ? this->get(slot) : splat(otherwise);
     return {reinterpret_cast<char*>(&constant), 0, 0, type_of<T>, entries.mixed};
   }

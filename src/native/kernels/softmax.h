@@ -173,6 +173,8 @@ struct GradFromInput {
 //
 // At a confident maximum, g - sum(p g) = g E / (1 + E) - the sum of p g over the other entries.
 struct SoftmaxGradFromOutput {
+  static constexpr bool light = true;
+
   template <class Rows, class T = typename Rows::Real>
   static INLINE void apply(const Rows& rows) {
     auto row = SumExp<T>::from_stats(rows);

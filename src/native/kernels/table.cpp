@@ -1,4 +1,5 @@
 // Every kernel, by name. This file is compiled once for each instruction set.
+#include "kernels/binary.h"
 #include "kernels/draw.h"
 #include "kernels/filters.h"
 #include "kernels/kl.h"
@@ -7,6 +8,7 @@
 #include "kernels/softmax.h"
 #include "kernels/top_k.h"
 #include "kernels/walk.h"
+#include "kernels/weighted.h"
 
 namespace {
 
@@ -35,6 +37,10 @@ constexpr Kernel kernels[] = {
     passes<ScoreGrad, Labels, Stats, GradLoss, Factor>("label_loss_grad", 3),
     passes<KlDivergence, Q>("kl", kl_stats_size),
     passes<KlGrad, Q, Stats, GradKl>("kl_grad", kl_stats_size),
+    passes<WeightedLogSumExp, Weights>("weighted_logsumexp", 2),
+    passes<WeightedLogSumExpGrad, Weights, Stats>("weighted_logsumexp_grad", 2),
+    passes<BinaryLoss<false>, Targets>("binary_loss", 0),
+    passes<BinaryLoss<true>, Targets, GradX>("binary_loss_grad", 0),
     whole_rows<KeepMask, Keep>("keep_mask"),
     whole_rows<Filter, Output>("filter"),
     whole_rows<Draw, Draws>("draw"),

@@ -11,13 +11,13 @@ constexpr int64_t longest_cached_across = 1024;
 
 // Whether Along can load and store whole vectors of every array.
 bool is_dense(const Run& run) {
-  constexpr Slots of_entries =
-      slots<X, Where, Output, GradOutput, GradX, Targets, ClassWeight, Q, GradQ>;
+  constexpr Slots of_entries = slots<X, Where, Output, GradOutput, GradX, Targets, ClassWeight, Q,
+                                     GradQ, Weights, GradWeights>;
   Type own = run.operands[X].type, wide = own == Type::f64 ? own : Type::f32;
   for (Slots left = run.present & of_entries; left; left &= left - 1) {
     Slot slot = Slot(__builtin_ctzll(left));
     const Operand& operand = run.operands[slot];
-    if (operand.step == 0 && slots<GradOutput, Targets, ClassWeight> >> slot & 1) continue;
+    if (operand.step == 0 && slots<GradOutput, Targets, ClassWeight, Weights> >> slot & 1) continue;
     bool mixed = mixes_types(slot) && wide == Type::f32 && operand.type <= Type::f32;
     bool known = slot == Where || operand.type == own || operand.type == wide || mixed;
     if (!known || operand.step != size_of(operand.type)) return false;
@@ -48,6 +48,10 @@ void along(const Run& run) {
 template <class Kernel, class = void> constexpr bool keeps = false;
 template <class Kernel> constexpr bool keeps<Kernel, decltype(void(Kernel::keeps))> = Kernel::keeps;
 
+// One that is `light` does so little once a row that a tile's transposes would cost more.
+template <class Kernel, class = void> constexpr bool light = false;
+template <class Kernel> constexpr bool light<Kernel, decltype(void(Kernel::light))> = Kernel::light;
+
 template <class Kernel>
 struct RowByRow {
   template <class Row, class T = typename Row::Real>
@@ -76,7 +80,8 @@ OUTLINE void apply_across(const Run& run, int64_t first, int64_t stop, Stage<T>*
 template <class Kernel, class T>
 void either_way_in(const Run& run) {
   // Tiles share the work that is done once a row, which is most of a short row's.
-  bool fills_tiles = run.length <= longest_tiled_row && (run.across || 2 * run.rows >= lanes<T>);
+  bool worth_tiles = run.across || (!light<Kernel> && 2 * run.rows >= lanes<T>);
+  bool fills_tiles = run.length <= longest_tiled_row && worth_tiles;
   if (run.length <= short_row || fills_tiles)
     return apply_across<Kernel, Across<T, TiledEntries>, T>(run, 0, run.rows, nullptr);
   if (!run.across) return along<RowByRow<Kernel>>(run);

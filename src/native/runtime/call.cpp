@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t least_piece_cost = 32768;
 constexpr int64_t row_overhead = 24, draw_cost = 512, listed_cost = 16;
-constexpr int64_t widest_vector = 16, widest_panel = 128;
+constexpr int64_t widest_vector = 16, widest_panel = 128, longest_repeated_row = 64;
 
 [[noreturn]] void refuse(Slot slot, const char* reason) {
   throw std::invalid_argument(std::string("the kernel's ") + slot_info[slot].name + " " + reason);
@@ -129,7 +129,7 @@ void Call::add(Slot slot, Operand operand, const Array* array, int axis) {
 
 int64_t Call::cost() const {
   int64_t each_listed = has(run_, Draws) ? draw_cost : listed_cost;
-  return run_.rows * (run_.length + row_overhead + run_.list_size * each_listed);
+  return run_.rows * repeats_ * (run_.length + row_overhead + run_.list_size * each_listed);
 }
 
 bool Call::can_use_threads() const {
@@ -158,6 +158,19 @@ void Call::merge_axes() {
     std::fill_n(strides_[0], bound_count_, 0);
   }
   rank_ = kept;
+  put_closest_axis_last();
+  // So few short rows would leave most of a vector's lanes empty.
+  if (rank_ > 1 && shape_[rank_ - 1] < widest_vector / 2 && run_.length <= longest_repeated_row) {
+    repeats_ = shape_[--rank_], run_.rows /= repeats_;
+    put_closest_axis_last();
+  }
+  int last = rank_ - 1;
+  for (int i = 0; i < bound_count_; i++) run_.operands[bound_[i]].row_step = strides_[last][i];
+  const Operand& x = run_.operands[X];
+  run_.across = shape_[last] >= 4 && x.row_step && std::abs(x.row_step) < std::abs(x.step);
+}
+
+void Call::put_closest_axis_last() {
   int last = rank_ - 1;
   for (int at = 0; at < last; at++) {
     int64_t spacing = std::abs(strides_[at][0]);
@@ -166,9 +179,6 @@ void Call::merge_axes() {
       std::swap_ranges(strides_[at], strides_[at] + bound_count_, strides_[last]);
     }
   }
-  for (int i = 0; i < bound_count_; i++) run_.operands[bound_[i]].row_step = strides_[last][i];
-  const Operand& x = run_.operands[X];
-  run_.across = shape_[last] >= 4 && x.row_step && std::abs(x.row_step) < std::abs(x.step);
 }
 
 void Call::run_rows(int64_t row, int64_t stop, Tally& tally) const {
@@ -186,6 +196,10 @@ void Call::run_rows(int64_t row, int64_t stop, Tally& tally) const {
         run.operands[bound_[i]].data += index * strides_[at][i];
     }
     kernel_.run(run);
+    for (int64_t repeat = 1; repeat < repeats_; repeat++) {
+      for (int i = 0; i < bound_count_; i++) run.operands[bound_[i]].data += strides_[rank_][i];
+      kernel_.run(run);
+    }
   }
 }
 

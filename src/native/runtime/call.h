@@ -44,6 +44,7 @@ class Call {
   void add(Slot slot, Operand operand, const Array* array, int axis);
   void check_type(Slot slot, Type type) const;
   void merge_axes();
+  void put_closest_axis_last();
   int64_t rows_in_a_piece(int threads) const;
   Tally run_pieces(Threads threads);
   void run_rows(int64_t row, int64_t stop, Tally& tally) const;
@@ -61,4 +62,5 @@ class Call {
   } numbers_[SlotCount];
   int64_t shape_[most_axes];
   int64_t strides_[most_axes][SlotCount];  // In the order of `bound_`, so x's come first.
+  int64_t repeats_ = 1;  // The size of a batch axis after the others, which no run goes along.
 };

@@ -56,6 +56,11 @@ enum class Role : uint8_t { operand, saved, result };
   SLOT(Kl,                "kl",                   row,   reals,    result)  \
   SLOT(GradKl,            "grad_kl",              row,   reals,    operand) \
   SLOT(GradQ,             "grad_q",               entry, reals,    result)  \
+  SLOT(Weights,           "weights",              entry, reals,    operand) \
+  SLOT(GradWeights,       "grad_weights",         entry, reals,    result)  \
+  SLOT(Sign,              "sign",                 row,   reals,    result)  \
+  SLOT(RowLoss,           "row_loss",             row,   reals,    result)  \
+  SLOT(GradRowLoss,       "grad_row_loss",        row,   reals,    operand) \
   SLOT(TopK,              "top_k",                row,   integers, operand) \
   SLOT(TopP,              "top_p",                row,   reals,    operand) \
   SLOT(MinP,              "min_p",                row,   reals,    operand) \
