@@ -60,7 +60,10 @@ def pytest_configure(config):
     if hasattr(config, "cache"):  # workers and later runs reuse what XLA has compiled
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    config.stash[BACKENDS] = [backend for name in names for backend in harness.load(name)]
+    backends = [backend for name in names for backend in harness.load(name)]
+    if config.getoption("--cover") == "values" and not config.getoption("--full"):
+        backends = [backend for backend in backends if str(backend) != "jax-x64-portable"]
+    config.stash[BACKENDS] = backends
 
 
 def pytest_report_header(config):

@@ -98,16 +98,23 @@ def test_compiled_code_works_on_both_sides_of_portable(backend):
 
 
 class Module(torch.nn.Module):
+    def __init__(self, names):
+        super().__init__()
+        self.calls = [CALLS[name] for name in (*names, "sample_options")]
+
     def forward(self, x, options):
-        return [call(x, options) for call in (*SMOOTH_CALLS.values(), CALLS["sample_options"])]
+        return [call(x, options) for call in self.calls]
 
 
+@pytest.mark.needs("default")  # An exported program is the definitions on either path.
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(backend, strict):
-    options = options_on(backend.asarray)
-    program = torch.export.export(Module(), (backend.asarray(X), options), strict=strict)
+    # Strict export traces ten times as slowly.
+    few = ["softmax_options", "label_loss", "linear_loss"]
+    options, module = options_on(backend.asarray), Module(few if strict else SMOOTH_CALLS)
+    program = torch.export.export(module, (backend.asarray(X), options), strict=strict)
     x, options["labels"] = backend.asarray(X[::-1] * 2), backend.asarray(LABELS[::-1], "int32")
-    same(program.module()(x, options), Module()(x, options))
+    same(program.module()(x, options), module(x, options))
 
 
 @each(SMOOTH_CALLS)

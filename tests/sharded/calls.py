@@ -102,7 +102,9 @@ GATHERING = {
     "sample": lambda a: lk.sample(a["x"], seed=2**63 + 5, step=3, num_samples=50),
     "sample_numbers": lambda a: lk.sample(a["x"], top_k=5, top_p=0.9, seed=1, num_samples=50),
     "sample_by_row": lambda a: lk.sample(a["x"], seed=a["labels"], step=a["count"], **_filters(a)),
-    "top_log_probs": lambda a: lk.top_log_probs(a["other"], 3, temperature=a["temperature"]).log_probs,
+    "top_log_probs": lambda a: (
+        lk.top_log_probs(a["other"], 3, temperature=a["temperature"]).log_probs
+    ),
     "penalties": lambda a: lk.apply_penalties(a["x"], a["count"][:, None], frequency=a["fraction"]),
 }
 

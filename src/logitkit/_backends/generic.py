@@ -4,6 +4,7 @@ The other backends are subclasses. `_core/protocols.py` says what each method is
 """
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,6 +21,8 @@ from .._definitions.threefry import threefry
 from .._kernels import KernelFailure, Launcher
 
 T = TypeVar("T")
+
+_CACHED_ENTRIES = 2**19
 
 
 class GenericDtypes:
@@ -214,7 +217,20 @@ class GenericBackend:
                 except KernelFailure:
                     return call.define(self, operands)
                 return results
-        return call.define(self, operands)
+        return self._define_by_blocks(call, operands, own["x"])
+
+    def _define_by_blocks(self, call: Call, operands: Operands, x: Array) -> Arrays:
+        """Step by step on a CPU, take a few rows at a time, so that temporaries stay cached."""
+        divisible = call.op.rowwise and call.axis > 0 and self.is_concrete_on_cpu(x)
+        if not divisible or math.prod(x.shape) < 2 * _CACHED_ENTRIES:
+            return call.define(self, operands)
+        length, size = x.shape[0], max(1, _CACHED_ENTRIES // math.prod(x.shape[1:]))
+        by_row = {
+            n: a for n, a in operands.items() if getattr(a, "ndim", 0) and a.shape[0] == length
+        }
+        return self.scan(lambda _, b: (None, call.define(self, operands | b)), None, by_row, size)[
+            1
+        ]
 
     def launcher(self, operands: Operands, axis: int) -> Launcher | None:
         """Choose kernels by type, dtype, layout and device, never by values."""

@@ -107,7 +107,7 @@ def kl(rows: Rows, want: Names, *, q: Array) -> Arrays:
 
 def _summarise(rows: Rows) -> _Side:
     shifted, row_max = shift(rows)
-    sum_exp_m1 = sum_exp_minus_1(rows, shifted, rows.backend.xp.exp(shifted))
+    sum_exp_m1 = sum_exp_minus_1(rows, rows.backend.xp.exp(shifted))
     return _Side(rows, live_logits(rows), shifted, row_max, sum_exp_m1)
 
 

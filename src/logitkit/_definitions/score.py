@@ -72,7 +72,7 @@ def score(
         others = backend.reduce.sum(xp.where(chosen, 0.0, exps), axis)
         sum_exp_m1 = xp.where(row_max == -inf, 0 * others, others + (xp.exp(at_label) - 1))
     else:
-        sum_exp_m1 = sum_exp_minus_1(rows, shifted, exps)
+        sum_exp_m1 = sum_exp_minus_1(rows, exps)
     log_total = xp.log1p(sum_exp_m1)
 
     scores = {"log_prob": at_label - log_total, "logsumexp": row_max + log_total}

@@ -132,15 +132,15 @@ def _moving_maximum(rows: Rows, x: Array, row_max: Array, pivot: Array) -> Array
     return xp.where(infinite, mean, row_max + pivot)
 
 
-def sum_exp_minus_1(rows: Rows, shifted: Array, exps: Array) -> Array:
+def sum_exp_minus_1(rows: Rows, exps: Array) -> Array:
     """`sum(exps) - 1`, accurate when it is small; 0 for a row with no live entry."""
     backend, xp = rows.backend, rows.backend.xp
     total = backend.reduce.sum(exps, rows.axis)
     confident = total < CONFIDENT
     if not may_hold(backend, confident):
         return total - 1
-    rest = backend.reduce.sum(xp.where(shifted == 0, 0.0, backend.stop_gradient(exps)), rows.axis)
-    fixed = backend.stop_gradient(total)
+    exps, fixed = backend.stop_gradient(exps), backend.stop_gradient(total)
+    rest = backend.reduce.sum(exps - xp.floor(exps), rows.axis)  # Only that maximum's is 1.
     return with_derivative_of(backend, total, xp.where(confident, rest, fixed - 1))
 
 

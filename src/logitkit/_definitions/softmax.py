@@ -3,7 +3,7 @@
 from math import inf
 
 from .._core.alignment import cast
-from .._core.errors import may_hold
+from .._core.errors import known_finite, may_hold
 from .._core.operation import LIKE_X, PER_ROW, Operation, Result
 from .._core.protocols import Rows
 from .._core.types import Array, Arrays, Names, Operands
@@ -36,7 +36,7 @@ def log_softmax(rows: Rows, want: Names) -> Arrays:
     """log p = z - log1p(sum(exp(z)) - 1), which keeps the small part of a confident row."""
     backend, xp = rows.backend, rows.backend.xp
     shifted, row_max = shift(rows)
-    sum_exp_m1 = sum_exp_minus_1(rows, shifted, xp.exp(shifted))
+    sum_exp_m1 = sum_exp_minus_1(rows, xp.exp(shifted))
     log_p = shifted - xp.log1p(sum_exp_m1)
     return _results(rows, want, constant_at(backend, -inf, log_p), row_max, sum_exp_m1)
 
@@ -45,7 +45,7 @@ def logsumexp(rows: Rows, want: Names) -> Arrays:
     """log(sum(exp(x))) = max(x) + log1p(sum(exp(z)) - 1)."""
     backend, xp = rows.backend, rows.backend.xp
     shifted, row_max = shift(rows, moving_max=True)
-    sum_exp_m1 = sum_exp_minus_1(rows, shifted, xp.exp(shifted))
+    sum_exp_m1 = sum_exp_minus_1(rows, xp.exp(shifted))
     results = {"logsumexp": constant_at(backend, -inf, row_max + xp.log1p(sum_exp_m1))}
     if "stats" in want:
         results["stats"] = pack_stats(rows, row_max, sum_exp_m1, xp.zeros_like(row_max))
@@ -72,9 +72,9 @@ def _softmax_pullback(rows: Rows, p: Array, row_max: Array, g: Array) -> Array:
     """A constant added to g changes nothing. With g = 0 at a confident maximum, none cancels."""
     backend, xp = rows.backend, rows.backend.xp
     still = is_saturated(rows, row_max)
-    dead = p == 0
-    g = xp.where(dead | still if may_hold(backend, still) else dead, 0.0, g)
-    g = g - xp.sum(xp.where(p > 0.5, g, 0.0), axis=rows.axis, keepdims=True)
+    if may_hold(backend, still) or not known_finite(backend, g):
+        g = xp.where((p == 0) | still, 0.0, g)
+    g = g - xp.sum(g * xp.round(backend.stop_gradient(p)), axis=rows.axis, keepdims=True)
     return p * (g - backend.reduce.sum(p * g, rows.axis))
 
 
@@ -89,14 +89,16 @@ def log_softmax_grad(rows: Rows, want: Names, *, stats: Array, grad_output: Arra
     """grad_z = g - p sum(g), where g counts as 0 at a log-probability of -inf."""
     backend, xp = rows.backend, rows.backend.xp
     row_max, sum_exp_m1, shifted, g = _restore(rows, stats, grad_output)
-    dead, still = shifted == -inf, is_saturated(rows, row_max)
-    g = xp.where(dead | still if may_hold(backend, still) else dead, 0.0, g)
+    still, exps = is_saturated(rows, row_max), xp.exp(shifted)
+    if may_hold(backend, still) or not known_finite(backend, shifted):
+        g = xp.where((shifted == -inf) | still, 0.0, g)
     if may_hold(backend, sum_exp_m1 < CONFIDENT - 1):
-        top = xp.sum(xp.where(shifted == 0, g, 0.0), axis=rows.axis, keepdims=True)
-        rest = backend.reduce.sum(xp.where(shifted == 0, 0.0, g), rows.axis)
+        on_top = g * xp.floor(exps)
+        top = xp.sum(on_top, axis=rows.axis, keepdims=True)
+        rest = backend.reduce.sum(g - on_top, rows.axis)
     else:
         top, rest = xp.zeros_like(row_max), backend.reduce.sum(g, rows.axis)
-    grad_shifted = log_prob_pullback(rows, shifted, xp.exp(shifted), sum_exp_m1, g, rest, top)
+    grad_shifted = log_prob_pullback(rows, shifted, exps, sum_exp_m1, g, rest, top)
     return logit_gradients(rows, want, row_max, shifted, grad_shifted)
 
 
