@@ -27,7 +27,7 @@ def floors():
     requirements = ["python" + project["requires-python"], *project["dependencies"]]
     for extra in project["optional-dependencies"].values():
         requirements += extra
-    found = dict(re.match(r"([\w-]+).*>=([\d.]+)", line).groups() for line in requirements)
+    found = dict(re.findall(r"^([\w-]+).*>=([\d.]+)", "\n".join(requirements), re.MULTILINE))
     return {name: found[name] for name in TITLES}
 
 

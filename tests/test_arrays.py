@@ -135,6 +135,26 @@ def test_where_broadcasts(backend, shape):
     assert_close(backend.run(lk.softmax, x, where=keep), oracle.softmax(x, where=keep), rtol=1e-5)
 
 
+@pytest.mark.needs("native")
+@each(FUNCTIONS, without=["sample"])
+def test_one_flag_masks_a_whole_long_row(backend, name):
+    x, keep = normal(3, 300), np.array([[True], [False], [True]])
+    expected = backend.run(FUNCTIONS[name], np.where(keep, x, -np.inf).astype(x.dtype))
+    result = backend.run(FUNCTIONS[name], x, where=keep)
+    assert_close(result[::2], expected[::2])
+    assert_close(result[1], 0 if name == "cross_entropy" else expected[1])
+
+
+@pytest.mark.needs("native")
+@pytest.mark.parametrize("inner", [2, 7])
+@each(FUNCTIONS)
+def test_short_rows_with_few_neighbours(backend, name, inner):
+    x = normal(37, 9, inner)
+    result = backend.run(FUNCTIONS[name], x, 1)
+    expected = backend.run(FUNCTIONS[name], np.ascontiguousarray(x.swapaxes(1, 2)))
+    assert_close(result.swapaxes(1, 2) if result.ndim == 3 else result, expected, atol=1e-6)
+
+
 @each(FUNCTIONS)
 @pytest.mark.parametrize("shape", [(0, 5), (2, 0, 5)])
 def test_no_rows(backend, name, shape):

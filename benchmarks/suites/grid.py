@@ -84,14 +84,12 @@ def cells(arguments):
 
 def jobs(arguments):
     if arguments.device == "cuda":
-        os.environ.setdefault("LOGITKIT_TRITON", "1")
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     def measure(cell):
         warm_up(cell)  # This also imports the framework, as `portable()` needs.
         peers = peers_for(cell, arguments.peers if cell.shape.size >= LARGE else [])
         with lk.portable() if arguments.portable else contextlib.nullcontext():
-            # It takes about six calls to grow the heap that is then reused.
             return cell.measure(arguments.budget, peers)
 
     return [(cell.labels, lambda cell=cell: measure(cell)) for cell in cells(arguments)]

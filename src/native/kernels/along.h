@@ -78,7 +78,7 @@ struct Along : Rows<T, true> {
         values =
             entries.mixed ? entries(at) : load<T, S>(entries.data + at.index * sizeof(S), at.count);
         if (RARELY(where))
-          values = load_flags<T>(where + at.index, at.count) ? values : -infinity<T>;
+          values = load_flags<T>(where + at.index * where_step, at.count) ? values : -infinity<T>;
       } else {
         values =
             gather<T>(entries.type, entries.data + at.index * entries.step, entries.step, at.count);
@@ -128,7 +128,10 @@ struct Along : Rows<T, true> {
     if (slot != X) return {entries, x.where, x.where_step};
     if constexpr (dense) entries.step = sizeof(S);
     if (!this->has(Where)) return {entries, nullptr, 0};
-    return {entries, this->address(Where), run.operands[Where].step};
+    const char* where = this->address(Where);
+    if (run.operands[Where].step) return {entries, where, run.operands[Where].step};
+    static constexpr char none[width] = {};  // One flag serves the whole row.
+    return {entries, *where ? nullptr : none, 0};
   }
 
   INLINE At at(int64_t index) const { return {index, int(lesser<int64_t>(width, length - index))}; }

@@ -17,7 +17,8 @@ bool is_dense(const Run& run) {
   for (Slots left = run.present & of_entries; left; left &= left - 1) {
     Slot slot = Slot(__builtin_ctzll(left));
     const Operand& operand = run.operands[slot];
-    if (operand.step == 0 && slots<GradOutput, Targets, ClassWeight, Weights> >> slot & 1) continue;
+    if (operand.step == 0 && slots<Where, GradOutput, Targets, ClassWeight, Weights> >> slot & 1)
+      continue;
     bool mixed = mixes_types(slot) && wide == Type::f32 && operand.type <= Type::f32;
     bool known = slot == Where || operand.type == own || operand.type == wide || mixed;
     if (!known || operand.step != size_of(operand.type)) return false;
