@@ -132,7 +132,7 @@ def env(session, name):
 @nox.session
 def lint(session):
     """Ruff, clang-format, and the order of the layers."""
-    install(session, "ruff", "clang-format==23.*", "import-linter")
+    install(session, "ruff", "clang-format==23.*", "import-linter>=2.18")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     sources = sorted(path for path in ROOT.glob("src/native/**/*") if path.suffix in (".h", ".cpp"))

@@ -133,6 +133,36 @@ def test_an_ignored_index_passes_no_gradient(backend, count):
 
 
 @pytest.mark.needs("grad")
+@pytest.mark.large
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_the_gradient_of_several_entries_at_a_real_size(backend, axis):
+    rng = np.random.default_rng(5)
+    x, g = f32(rng.normal(size=(8, 10_000)).round(1)), f32(rng.uniform(1, 2, (8, 4)))
+    indices = rng.integers(10, 10_000, (8, 4))
+    indices[0], indices[1], indices[5, 1:] = [7, 7, 9, 9], 7, -100
+    x[1, 7] = x[2, 7] = 40  # Confident rows, with and without their maximum among the indices.
+    x[3, indices[3, 0]], x[4, 7] = -np.inf, np.inf
+    where, temperature = np.arange(10_000) != indices[6, 2], f32(np.linspace(0.8, 2, 8))
+
+    def laid(array):
+        return array if axis else np.atleast_2d(array).T
+
+    def function(x):
+        return lk.log_prob(x, laid(indices), axis=axis, temperature=temperature, where=laid(where))
+
+    log_p = oracle.log_softmax(x, temperature=temperature, where=where).astype(float)
+    counted = (indices >= 0) & (np.take_along_axis(log_p, np.maximum(indices, 0), -1) > -np.inf)
+    spread = np.zeros(x.shape)
+    np.add.at(spread, (np.arange(8)[:, None], np.maximum(indices, 0)), g * counted)
+    total = spread.sum(-1, keepdims=True)
+    expected = (spread - total - total * np.expm1(log_p)) / temperature[:, None]
+    expected = np.where(spread == 0, -total * np.exp(log_p) / temperature[:, None], expected)
+    expected[4] = 0
+    (gradient,) = backend.grad(backend.traced(function), laid(x), upstream=laid(g))
+    assert_close(gradient, laid(expected), rtol=2e-5)
+
+
+@pytest.mark.needs("grad")
 def test_top_log_probs_have_gradients(backend):
     def function(m, x, temperature):
         if m is lk:

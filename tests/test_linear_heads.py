@@ -220,7 +220,7 @@ def test_ignored_tokens_are_not_projected(backend):
 
 
 @pytest.mark.needs("jax", "cpu", "default")
-@pytest.mark.parametrize("tokens", [4096, 4097])
+@pytest.mark.parametrize("tokens", [1, 4096, 4097])
 def test_jax_holds_no_copy_of_a_bfloat16_weight(backend, tokens):
     jax, bfloat16 = backend.jax, backend.xp.bfloat16
     shapes = ((tokens, 2048), bfloat16), ((128_256, 2048), bfloat16), ((tokens,), np.int32)

@@ -61,7 +61,7 @@ def top_log_probs(
 
     Examples:
         >>> lk.top_log_probs([2.0, 2.5, 0.1, -1.0], 2)
-        TopLogProbs(log_probs=array([-0.54675..., -1.04675...]), indices=array([1, 0]))
+        TopLogProbs(log_probs=array([-0.54664402, -1.04664402]), indices=array([1, 0]))
     """
     backend, rows = accept("logits", logits, axis, temperature, where)
     log_probs, indices = backend.run(generation.top_log_probs, rows, integer("k", k, 0))

@@ -107,6 +107,13 @@ class GenericReductions:
         chosen = self.positions(values, axis) == indices
         return self.sum(self.backend.xp.where(chosen, values, 0.0), axis)
 
+    def add_at(self, values: Array, indices: Array, terms: Array, axis: int) -> Array:
+        for at in range(indices.shape[axis]):
+            one = (*[slice(None)] * axis, slice(at, at + 1), ...)
+            chosen = self.positions(values, axis) == indices[one]
+            values = values + self.backend.xp.where(chosen, terms[one], 0.0)
+        return values
+
     def lookup(self, table: Array, indices: Array) -> Array:
         xp = self.backend.xp
         return xp.reshape(xp.take(table, xp.reshape(indices, (-1,))), indices.shape)

@@ -120,6 +120,9 @@ class Reductions(Protocol):
 
     def pick(self, values: Array, indices: Array, axis: int) -> Array: ...
 
+    def add_at(self, values: Array, indices: Array, terms: Array, axis: int) -> Array:
+        """The transpose of `pick`: add `terms` to `values` at `indices`, maybe in place."""
+
     def lookup(self, table: Array, indices: Array) -> Array:
         """`table[indices]`, for a vector and indices of any shape."""
 

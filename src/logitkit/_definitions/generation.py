@@ -1,18 +1,21 @@
 """Penalties for repeated tokens, and the log-probabilities of chosen or top entries."""
 
+import math
 from math import inf
 from typing import NamedTuple
 
 from .._core.alignment import LARGEST, align, as_array, bounded, cast, fits, limits, per_row
 from .._core.errors import known_finite, may_hold, nan_where
-from .._core.operation import Operation, Result
+from .._core.operation import LIKE_X, Operation, Result
 from .._core.protocols import Rows
 from .._core.types import Array, Arrays, Names, Operands, PerRow
 from .filters import KEEP_MASK
 from .losses import check_labels, require_classes
-from .score import SCORE, differs
-from .shift import live_logits, shift_by, unpack
-from .softmax import LOG_SOFTMAX, WIDE_LOG_SOFTMAX
+from .score import SCORE, SCORE_GRAD, differs
+from .shift import is_saturated, live_logits, over_temperature, pack, shift_by, unpack
+from .softmax import LOG_SOFTMAX, WIDE_LOG_SOFTMAX, is_unrounded
+
+_LEAST_PICKED_FROM = 2**16
 
 
 class Penalties(NamedTuple):
@@ -94,16 +97,56 @@ def _along_rows(rows: Rows, name: str, indices: Array) -> Array:
 def pick(rows: Rows, want: Names, *, indices: Array) -> Arrays:
     """`log_softmax` at valid indices. Only a derivative needs the whole of it."""
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
-    if backend.differentiating(rows.x, rows.temperature):
+    stepwise, results = backend.differentiating(rows.x, rows.temperature), {}
+    if "stats" in want or not stepwise:
+        results = backend.apply(SCORE, rows, ("stats",))
+    if stepwise:
         unrounded = rows.x.dtype == backend.dtypes.compute(rows.x.dtype)
         log_p = backend.apply(LOG_SOFTMAX if unrounded else WIDE_LOG_SOFTMAX, rows)["output"]
-        return {"log_probs": backend.reduce.pick(log_p, indices, axis)}
-    row_max, sum_exp_m1, _ = unpack(rows, backend.apply(SCORE, rows, ("stats",))["stats"])
-    picked = rows._replace(x=backend.reduce.pick(rows.x, indices, axis))
-    if rows.where is not None:
-        where = backend.reduce.pick(xp.broadcast_to(rows.where, rows.x.shape), indices, axis)
-        picked = picked._replace(where=where)
-    return {"log_probs": shift_by(rows, live_logits(picked), row_max) - xp.log1p(sum_exp_m1)}
+        return results | {"log_probs": backend.reduce.pick(log_p, indices, axis)}
+    row_max, sum_exp_m1, _ = unpack(rows, results["stats"])
+    shifted = shift_by(rows, _picked_logits(rows, indices), row_max)
+    return results | {"log_probs": shifted - xp.log1p(sum_exp_m1)}
+
+
+def _picked_logits(rows: Rows, indices: Array) -> Array:
+    backend, where = rows.backend, rows.where
+    if where is not None:
+        where = backend.xp.broadcast_to(where, rows.x.shape)
+        where = backend.reduce.pick(where, indices, rows.axis)
+    x = backend.reduce.pick(rows.x, indices, rows.axis)
+    return live_logits(rows._replace(x=x, where=where))
+
+
+def pick_grad(
+    rows: Rows, want: Names, *, indices: Array, stats: Array, grad_log_probs: Array
+) -> Arrays:
+    """grad_z = (g, added at its indices) - p sum(g).
+
+    That cancels at a confident maximum, so the likeliest index is treated as `score`'s label.
+    """
+    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
+    row_max, sum_exp_m1, _ = unpack(rows, stats)
+    x = _picked_logits(rows, indices)
+    shifted = shift_by(rows, x, row_max)
+    still = (x == -inf) | (shifted == -inf) | is_saturated(rows, row_max)
+    g, best = xp.where(still, 0.0, grad_log_probs), xp.argmax(x, axis=axis, keepdims=True)
+    labels = backend.reduce.pick(indices, best, axis)
+    others = xp.where(indices == labels, 0.0, g)
+    given = {
+        "stats": pack(rows, row_max, sum_exp_m1, backend.reduce.pick(shifted, best, axis)),
+        "grad_log_prob": backend.reduce.sum(g - others, axis),
+        "grad_logsumexp": -backend.reduce.sum(others, axis),
+    }
+    grad_x = backend.apply(SCORE_GRAD, rows, labels=labels, **given)["grad_x"]
+    return {"grad_x": backend.reduce.add_at(grad_x, indices, over_temperature(rows, others), axis)}
+
+
+def _suits_pick_grad(operands: Operands, moving: Names) -> bool:
+    """Half precision would be rounded twice, and a small array is not worth the steps."""
+    x = operands["x"]
+    size = math.prod(x.shape)
+    return is_unrounded(operands, moving) and isinstance(size, int) and size >= _LEAST_PICKED_FROM
 
 
 def top_k(rows: Rows, want: Names, *, k: int) -> Arrays:
@@ -152,7 +195,14 @@ def penalise(
     return {"output": nan_where(backend, invalid if may_hold(backend, invalid) else None, output)}
 
 
-PICK = Operation("pick", pick, {"log_probs": Result("indices")}, whole_rows=True)
+_PICK_GRAD = Operation("pick_grad", pick_grad, {"grad_x": LIKE_X}, suits=_suits_pick_grad)
+PICK = Operation(
+    "pick",
+    pick,
+    {"log_probs": Result("indices"), "stats": Result(3, saved_for="any")},
+    gradients=[_PICK_GRAD],
+    whole_rows=True,
+)
 TOP_K = Operation("top_k", top_k, {"indices": Result("k", "index")}, flags=("k",), whole_rows=True)
 PENALISE = Operation(
     "penalise", penalise, {"output": Result("x")}, flags=("ignore_index",), whole_rows=True

@@ -78,7 +78,8 @@ def draw(
     keep = kept(rows, Filters(top_k, top_p, min_p, top_k_bound))
     masses = xp.exp(shifted)
     if keep is not None:
-        masses = masses * xp.astype(keep, masses.dtype)  # A product keeps NaN.
+        # Not a product with `keep`, which XLA turns into a select that loses the NaN.
+        masses = xp.where(keep | xp.isnan(masses), masses, 0.0)
     batch, index = batch_shape(masses.shape, (axis,)), backend.dtypes.index(masses)
     row_count = math.prod(batch)
 

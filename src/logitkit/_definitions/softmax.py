@@ -130,7 +130,7 @@ def _restore(rows: Rows, stats: Array, g: Array) -> tuple[Array, Array, Array, A
     return row_max, sum_exp_m1, shifted, cast(rows.backend, g, shifted.dtype)
 
 
-def _is_unrounded(operands: Operands, moving: Names) -> bool:
+def is_unrounded(operands: Operands, moving: Names) -> bool:
     return bool(operands["x"].dtype.itemsize >= 4)
 
 
@@ -140,7 +140,7 @@ _FROM_OUTPUT = Operation(
     softmax_output_grad,
     {"grad_x": LIKE_X},
     rows_from="output",
-    suits=_is_unrounded,
+    suits=is_unrounded,
 )
 _SOFTMAX_GRADS = [_FROM_OUTPUT, Operation("softmax_grad", softmax_grad, GRADIENTS)]
 _LOG_SOFTMAX_GRADS = [Operation("log_softmax_grad", log_softmax_grad, GRADIENTS)]

@@ -76,6 +76,7 @@ struct FilteredRow {
   }
 
   bool at_temperature_0() const { return shift.scale[0] == infinity<T>; }
+  bool keeps_all() const { return !filtered && !at_temperature_0(); }
 
   // -inf for what is cut. NaN stays.
   INLINE Vec<T> kept_logits(At at) const {
@@ -272,9 +273,13 @@ struct Filter {
     for (int64_t index = 0; index < run.rows; index++) {
       const Row row(run, index);
       const auto cut = FilteredRow<Row>(row, memory, Filters::of(row), true);
-      auto out = row.output(Output);
-      if (cut.has_nan) row.each([&](At at) LAMBDA { out.write(at, splat(not_a_number<T>)); });
-      else row.each([&](At at) LAMBDA { out.write(at, cut.shift(cut.kept_logits(at))); });
+      const Shift<T> shift = cut.shift;  // A copy, which the stores cannot alias.
+      auto shifted = [&](At at) LAMBDA { return row.x.prefetch(at), shift(row.x(at)); };
+      auto kept = [&](At at) LAMBDA { return row.x.prefetch(at), shift(cut.kept_logits(at)); };
+      if (cut.has_nan) row.fill(Output, [&](At) LAMBDA { return splat(not_a_number<T>); });
+      else if (cut.keeps_all())
+        row.template fill<Unroll::unless_masked>(Output, shifted, shift.any_saturated);
+      else row.fill(Output, kept);
     }
   }
 };

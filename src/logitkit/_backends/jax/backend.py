@@ -1,6 +1,7 @@
 """JAX: each public call is one compiled computation, eager or not."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -53,7 +54,7 @@ class JaxBackend(GenericBackend):
         varying = [isinstance(leaf, (jax.Array, np.int32, float)) for leaf in leaves]
         pairs = list(zip(leaves, varying, strict=True))
         fixed = tuple(None if varies else (type(leaf), leaf) for leaf, varies in pairs)
-        traced = [_in_range(leaf) if varies else None for leaf, varies in pairs]
+        traced = [_in_range(leaf, leaves) if varies else None for leaf, varies in pairs]
         portable = getattr(settings, "portable", False)
         result, faulty = _compiled(definition, tree, fixed, portable, traced)
         if faulty is not None and self.is_concrete_on_cpu(faulty) and faulty:
@@ -173,11 +174,13 @@ class _LoweredBackend(JaxBackend):
         return self.split
 
 
-def _in_range(leaf: Any) -> Any:
-    """Keep a checked float finite when JAX narrows it."""
-    if isinstance(leaf, float) and abs(leaf) > 3e38 and not has_x64():
-        return 3e38 if leaf > 0 else -3e38
-    return leaf
+def _in_range(leaf: Any, leaves: list[Any]) -> Any:
+    """Keep a checked float finite when it is narrowed to float32."""
+    if not isinstance(leaf, float) or abs(leaf) <= 3e38:
+        return leaf
+    x, *others = [array.dtype for array in leaves if isinstance(array, jax.Array)]
+    wide = has_x64() and (JAX.dtypes.kind(x) != "float" or np.float64 in (x, *others))
+    return leaf if wide else math.copysign(3e38, leaf)
 
 
 def _on_numpy(leaf: Any) -> Any:

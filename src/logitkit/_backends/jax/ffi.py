@@ -66,5 +66,5 @@ def take_rows(array: Any, start: Any, size: int) -> Any:
 
 
 def put_rows(array: Any, start: Any, part: Any) -> Any:
-    call = jax.ffi.ffi_call(_TARGET, array, input_output_aliases={0: 0})
+    call: Any = jax.ffi.ffi_call(_TARGET, array, input_output_aliases={0: 0})
     return call(array, start, part, kernel="put_rows")

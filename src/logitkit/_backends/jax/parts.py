@@ -61,7 +61,11 @@ class JaxReductions(GenericReductions):
 
     def histogram(self, indices: Any, length: int, dtype: DType) -> Array:
         counts = jnp.zeros_like(indices, dtype, (*indices.shape[:-1], length))
-        return counts.at[(*jnp.indices(indices.shape, sparse=True)[:-1], indices)].add(1)
+        return self.add_at(counts, indices, 1, indices.ndim - 1)
+
+    def add_at(self, values: Any, indices: Any, terms: Any, axis: int) -> Array:
+        places = jnp.indices(indices.shape, sparse=True)
+        return values.at[(*places[:axis], indices, *places[axis + 1 :])].add(terms)
 
     def projector(self) -> Callable[[Any, Any], Any]:
         # Not `@ weight.T`: XLA would keep a transposed copy of the weight.
@@ -74,6 +78,9 @@ class JaxReductions(GenericReductions):
 
 def _product(a: Any, b: Any, of_a: int, of_b: int) -> Any:
     wide = jnp.float32 if a.dtype.itemsize < 4 else a.dtype
+    if wide != a.dtype and of_a == 1 and a.shape[0] == 1:
+        # For a single token, XLA would first widen the whole weight.
+        return _product(jnp.pad(a, ((0, 1), (0, 0))), b, of_a, of_b)[:1]
     return jnp.tensordot(a, b, ((of_a,), (of_b,)), preferred_element_type=wide)
 
 

@@ -117,8 +117,8 @@ class TorchBackend(GenericBackend):
             return None
         slots = {"x": x}
         launcher = kernels.launcher(slots, axis) if x.is_cpu else None
-        if launcher is None or launcher is not cpu.CPU:  # The others may fail, and fall back.
-            return None
+        if not isinstance(launcher, cpu.CpuLauncher):
+            return None  # The other launchers may fail, and fall back.
         output = slots["output"] = (
             torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
         )
@@ -165,7 +165,8 @@ class TorchBackend(GenericBackend):
             _is_compiling() or internals.is_transforming() or internals.is_recording()
         ):
             return False
-        return array.is_cpu and type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
+        own = type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
+        return own and array.is_cpu and internals.has_storage(array)  # A batched gradient has none.
 
     def stop_gradient(self, array: Any) -> Array:
         return array.detach()

@@ -9,8 +9,8 @@ _FUNCTORCH = torch._C._functorch
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_has_storage = torch._C._has_storage
 
+has_storage = torch._C._has_storage
 is_transforming = torch._C._are_functorch_transforms_active
 unwrap_if_dead = _FUNCTORCH.unwrap_if_dead
 
@@ -63,7 +63,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN
         and not tensor.is_nested
-        and _has_storage(tensor)
+        and has_storage(tensor)
         and not tensor.is_neg()
         and not tensor._is_zerotensor()
     )

@@ -89,9 +89,11 @@ class TorchReductions(GenericReductions):
 
     def histogram(self, indices: Any, length: int, dtype: DType) -> Array:
         counts = indices.new_zeros((*indices.shape[:-1], length), dtype=dtype)
-        in_place = self.backend.is_concrete_on_cpu(indices)
-        add = counts.scatter_add_ if in_place else counts.scatter_add
-        return add(-1, indices, torch.ones_like(indices, dtype=dtype))
+        return self.add_at(counts, indices, torch.ones_like(indices, dtype=dtype), -1)
+
+    def add_at(self, values: Any, indices: Any, terms: Any, axis: int) -> Array:
+        in_place = internals.is_eager() and internals.is_plain(terms)
+        return (values.scatter_add_ if in_place else values.scatter_add)(axis, indices, terms)
 
     def projector(self) -> Callable[[Any, Any], Any]:
         buffers: list[Any] = []

@@ -98,8 +98,10 @@ def _compare(
     high, low = _exact_difference(q_side.x, p_side.x)
     max_high, max_low = _exact_difference(q_side.row_max, p_side.row_max)
     fine = ((high - max_high) + (low - max_low)) * scale - offset
-    near = tl.abs(fine) < _NEAR  # Not where anything is infinite, be it the scale.
-    r = tl.where(near, fine, q_side.shifted - p_side.shifted - offset)
+    rough = q_side.shifted - p_side.shifted - offset
+    fine = tl.where((tl.abs(max_high) < INF) & (scale < INF), fine, rough)
+    near = tl.abs(fine) < _NEAR  # Not where anything is infinite.
+    r = tl.where(near, fine, rough)
 
     # p r is formed from the root of exp(z), as p can underflow where the product does not.
     root, share = tl.exp2(p_side.shifted * (LOG2_E / 2)), reciprocal(1 + p_side.sum_exp_m1)
