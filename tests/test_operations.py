@@ -61,6 +61,9 @@ SMOOTH = {
         x, a["soft"], reduction="none", sample_weight=a["where"], pos_weight=a["weights"]
     ),
     "binary_mean": lambda x, t, a: lk.binary_cross_entropy(x, a["soft"]),
+    "pick pick_grad": lambda x, t, a: lk.log_prob(
+        x, np.where(a["where"][:, -4:], a["tokens"][:, :4], -100), temperature=a["t"]
+    ),
     "kl_from_a_prior": lambda x, t, a: lk.kl_divergence(x[:1, :], x),
 }
 SELECTING = {

@@ -1,8 +1,7 @@
 """Penalties for repeated tokens, and the log-probabilities of chosen or top entries."""
 
-import math
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._core.alignment import LARGEST, align, as_array, bounded, cast, fits, limits, per_row
 from .._core.errors import known_finite, may_hold, nan_where
@@ -11,11 +10,9 @@ from .._core.protocols import Rows
 from .._core.types import Array, Arrays, Names, Operands, PerRow
 from .filters import KEEP_MASK
 from .losses import check_labels, require_classes
-from .score import SCORE, SCORE_GRAD, differs
-from .shift import is_saturated, live_logits, over_temperature, pack, shift_by, unpack
-from .softmax import LOG_SOFTMAX, WIDE_LOG_SOFTMAX, is_unrounded
-
-_LEAST_PICKED_FROM = 2**16
+from .score import SCORE, SKIP, differs
+from .shift import live_logits, pack, shift_by, unpack
+from .softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRAD, WIDE_LOG_SOFTMAX
 
 
 class Penalties(NamedTuple):
@@ -36,15 +33,7 @@ def log_prob(rows: Rows, indices: Array, ignore_index: int) -> Array:
     if indices.shape[axis] == 1:
         result = backend.apply(SCORE, rows, labels=indices, ignore_index=ignore_index)["log_prob"]
     else:
-        counts = differs(backend, indices, ignore_index)
-        labels = cast(backend, indices, backend.dtypes.index(indices))
-        outside = (labels < 0) | (labels >= rows.x.shape[axis])
-        if may_hold(backend, ~counts):  # A row with no index at all may hold anything.
-            used = backend.reduce.any(counts, axis)
-            rows = rows._replace(where=used if rows.where is None else rows.where & used)
-        result = backend.apply(PICK, rows, indices=xp.where(outside, 0, labels))["log_probs"]
-        result = nan_where(backend, backend.reduce.any(outside & counts, axis), result)
-        result = xp.where(counts, result, 0.0)
+        result = backend.apply(PICK, rows, tokens=indices, ignore_index=ignore_index)["log_probs"]
     if not known_finite(backend, result):
         check_labels(rows, "indices", indices, lambda: differs(backend, indices, ignore_index))
     return result if several else xp.squeeze(result, axis=axis)
@@ -59,7 +48,7 @@ def top_log_probs(rows: Rows, k: int) -> tuple[Array, Array]:
         empty = live_logits(rows)[(slice(None),) * rows.axis + (slice(0, k), ...)]
         return empty, backend.xp.zeros_like(empty, dtype=backend.dtypes.index(empty))
     indices = backend.apply(TOP_K, rows._replace(temperature=None), k=k)["indices"]
-    return backend.apply(PICK, rows, indices=indices)["log_probs"], indices
+    return backend.apply(PICK, rows, tokens=indices, ignore_index=SKIP)["log_probs"], indices
 
 
 def apply_penalties(rows: Rows, tokens: Array, penalties: Penalties, ignore_index: int) -> Array:
@@ -94,59 +83,54 @@ def _along_rows(rows: Rows, name: str, indices: Array) -> Array:
     )
 
 
-def pick(rows: Rows, want: Names, *, indices: Array) -> Arrays:
-    """`log_softmax` at valid indices. Only a derivative needs the whole of it."""
+def pick(rows: Rows, want: Names, *, tokens: Array, ignore_index: int) -> Arrays:
+    """`log_softmax` at the tokens, and 0 at ignored ones. Only a derivative needs all of it."""
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
+    rows, indices, counts, invalid = _listed(rows, tokens, ignore_index)
     stepwise, results = backend.differentiating(rows.x, rows.temperature), {}
     if "stats" in want or not stepwise:
-        results = backend.apply(SCORE, rows, ("stats",))
+        row_max, sum_exp_m1, _ = unpack(rows, backend.apply(SCORE, rows, ("stats",))["stats"])
+        results["stats"] = nan_where(backend, invalid, pack(rows, row_max, sum_exp_m1))
     if stepwise:
         unrounded = rows.x.dtype == backend.dtypes.compute(rows.x.dtype)
         log_p = backend.apply(LOG_SOFTMAX if unrounded else WIDE_LOG_SOFTMAX, rows)["output"]
-        return results | {"log_probs": backend.reduce.pick(log_p, indices, axis)}
-    row_max, sum_exp_m1, _ = unpack(rows, results["stats"])
-    shifted = shift_by(rows, _picked_logits(rows, indices), row_max)
-    return results | {"log_probs": shifted - xp.log1p(sum_exp_m1)}
-
-
-def _picked_logits(rows: Rows, indices: Array) -> Array:
-    backend, where = rows.backend, rows.where
-    if where is not None:
-        where = backend.xp.broadcast_to(where, rows.x.shape)
-        where = backend.reduce.pick(where, indices, rows.axis)
-    x = backend.reduce.pick(rows.x, indices, rows.axis)
-    return live_logits(rows._replace(x=x, where=where))
+        log_p = backend.reduce.pick(log_p, indices, axis)
+    else:
+        picked = rows._replace(x=backend.reduce.pick(rows.x, indices, axis))
+        if rows.where is not None:
+            where = backend.reduce.pick(xp.broadcast_to(rows.where, rows.x.shape), indices, axis)
+            picked = picked._replace(where=where)
+        log_p = shift_by(rows, live_logits(picked), row_max) - xp.log1p(sum_exp_m1)
+    return results | {"log_probs": xp.where(counts, nan_where(backend, invalid, log_p), 0.0)}
 
 
 def pick_grad(
-    rows: Rows, want: Names, *, indices: Array, stats: Array, grad_log_probs: Array
+    rows: Rows,
+    want: Names,
+    *,
+    tokens: Array,
+    ignore_index: int,
+    stats: Array,
+    grad_log_probs: Array,
 ) -> Arrays:
-    """grad_z = (g, added at its indices) - p sum(g).
-
-    That cancels at a confident maximum, so the likeliest index is treated as `score`'s label.
-    """
-    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
-    row_max, sum_exp_m1, _ = unpack(rows, stats)
-    x = _picked_logits(rows, indices)
-    shifted = shift_by(rows, x, row_max)
-    still = (x == -inf) | (shifted == -inf) | is_saturated(rows, row_max)
-    g, best = xp.where(still, 0.0, grad_log_probs), xp.argmax(x, axis=axis, keepdims=True)
-    labels = backend.reduce.pick(indices, best, axis)
-    others = xp.where(indices == labels, 0.0, g)
-    given = {
-        "stats": pack(rows, row_max, sum_exp_m1, backend.reduce.pick(shifted, best, axis)),
-        "grad_log_prob": backend.reduce.sum(g - others, axis),
-        "grad_logsumexp": -backend.reduce.sum(others, axis),
-    }
-    grad_x = backend.apply(SCORE_GRAD, rows, labels=labels, **given)["grad_x"]
-    return {"grad_x": backend.reduce.add_at(grad_x, indices, over_temperature(rows, others), axis)}
+    """That of `log_softmax`, for a gradient that is 0 but at the tokens."""
+    backend, xp = rows.backend, rows.backend.xp
+    rows, indices, counts, _ = _listed(rows, tokens, ignore_index)
+    g = xp.zeros_like(rows.x, dtype=stats.dtype)
+    g = backend.reduce.add_at(g, indices, xp.where(counts, grad_log_probs, 0.0), rows.axis)
+    return backend.apply(LOG_SOFTMAX_GRAD, rows, stats=stats, grad_output=g)
 
 
-def _suits_pick_grad(operands: Operands, moving: Names) -> bool:
-    """Half precision would be rounded twice, and a small array is not worth the steps."""
-    x = operands["x"]
-    size = math.prod(x.shape)
-    return is_unrounded(operands, moving) and isinstance(size, int) and size >= _LEAST_PICKED_FROM
+def _listed(rows: Rows, tokens: Array, ignore_index: int) -> tuple[Rows, Array, Array, Array]:
+    """The rows, indices that are safe to read, which tokens count, and the rows with a bad one."""
+    backend, counts = rows.backend, differs(rows.backend, tokens, ignore_index)
+    tokens = cast(backend, tokens, backend.dtypes.index(tokens))
+    outside = (tokens < 0) | (tokens >= rows.x.shape[rows.axis])
+    if may_hold(backend, ~counts):  # A row with no token at all may hold anything.
+        used = backend.reduce.any(counts, rows.axis)
+        rows = rows._replace(where=used if rows.where is None else rows.where & used)
+    invalid = backend.reduce.any(outside & counts, rows.axis)
+    return rows, backend.xp.where(outside, 0, tokens), counts, invalid
 
 
 def top_k(rows: Rows, want: Names, *, k: int) -> Arrays:
@@ -195,15 +179,13 @@ def penalise(
     return {"output": nan_where(backend, invalid if may_hold(backend, invalid) else None, output)}
 
 
-_PICK_GRAD = Operation("pick_grad", pick_grad, {"grad_x": LIKE_X}, suits=_suits_pick_grad)
+_LISTING: dict[str, Any] = {"flags": ("ignore_index",), "whole_rows": True}
 PICK = Operation(
     "pick",
     pick,
-    {"log_probs": Result("indices"), "stats": Result(3, saved_for="any")},
-    gradients=[_PICK_GRAD],
-    whole_rows=True,
+    {"log_probs": Result("tokens"), "stats": Result(2, saved_for="any")},
+    gradients=[Operation("pick_grad", pick_grad, {"grad_x": LIKE_X}, **_LISTING)],
+    **_LISTING,
 )
 TOP_K = Operation("top_k", top_k, {"indices": Result("k", "index")}, flags=("k",), whole_rows=True)
-PENALISE = Operation(
-    "penalise", penalise, {"output": Result("x")}, flags=("ignore_index",), whole_rows=True
-)
+PENALISE = Operation("penalise", penalise, {"output": Result("x")}, **_LISTING)

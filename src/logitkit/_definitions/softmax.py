@@ -130,7 +130,7 @@ def _restore(rows: Rows, stats: Array, g: Array) -> tuple[Array, Array, Array, A
     return row_max, sum_exp_m1, shifted, cast(rows.backend, g, shifted.dtype)
 
 
-def is_unrounded(operands: Operands, moving: Names) -> bool:
+def _is_unrounded(operands: Operands, moving: Names) -> bool:
     return bool(operands["x"].dtype.itemsize >= 4)
 
 
@@ -140,18 +140,18 @@ _FROM_OUTPUT = Operation(
     softmax_output_grad,
     {"grad_x": LIKE_X},
     rows_from="output",
-    suits=is_unrounded,
+    suits=_is_unrounded,
 )
 _SOFTMAX_GRADS = [_FROM_OUTPUT, Operation("softmax_grad", softmax_grad, GRADIENTS)]
-_LOG_SOFTMAX_GRADS = [Operation("log_softmax_grad", log_softmax_grad, GRADIENTS)]
+LOG_SOFTMAX_GRAD = Operation("log_softmax_grad", log_softmax_grad, GRADIENTS)
 _ROUNDED = {"output": LIKE_X, "stats": Result(2, saved_for="any")}
 _WIDE = _ROUNDED | {"output": Result("x")}  # Half precision gives float32.
 
 SOFTMAX = Operation("softmax", softmax, _ROUNDED, gradients=_SOFTMAX_GRADS)
 WIDE_SOFTMAX = Operation("wide_softmax", softmax, _WIDE, gradients=_SOFTMAX_GRADS, kernel="softmax")
-LOG_SOFTMAX = Operation("log_softmax", log_softmax, _ROUNDED, gradients=_LOG_SOFTMAX_GRADS)
+LOG_SOFTMAX = Operation("log_softmax", log_softmax, _ROUNDED, gradients=[LOG_SOFTMAX_GRAD])
 WIDE_LOG_SOFTMAX = Operation(
-    "wide_log_softmax", log_softmax, _WIDE, gradients=_LOG_SOFTMAX_GRADS, kernel="log_softmax"
+    "wide_log_softmax", log_softmax, _WIDE, gradients=[LOG_SOFTMAX_GRAD], kernel="log_softmax"
 )
 LOGSUMEXP = Operation(
     "logsumexp",

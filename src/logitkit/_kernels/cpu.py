@@ -32,7 +32,7 @@ class CpuLauncher:
             *("softmax", "softmax_grad", "softmax_output_grad", "log_softmax", "log_softmax_grad"),
             *("score", "score_grad", "label_loss", "label_loss_grad", "kl", "kl_grad"),
             *("weighted_logsumexp", "weighted_logsumexp_grad", "binary_loss", "binary_loss_grad"),
-            *("keep_mask", "filter", "draw", "top_k", "penalise"),
+            *("keep_mask", "filter", "draw", "top_k", "penalise", "pick", "pick_grad"),
         )
     )
 

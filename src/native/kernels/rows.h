@@ -64,6 +64,9 @@ struct Rows {
   INLINE Rows(const Run& run, int64_t first, int count, Stage<T>* stage)
       : run(run), first(first), length(run.length), count(count), stage(stage) {}
 
+  // What a function needs that visits no entries, and so is compiled once for all the walkers.
+  INLINE Rows base() const { return *this; }
+
   INLINE bool has(Slot slot) const { return ::has(run, slot); }
   template <Slot... Any> INLINE bool has_any() const { return run.present & slots<Any...>; }
 
@@ -88,14 +91,14 @@ struct Rows {
     return read<Vec<E>>(reinterpret_cast<char*>(values));
   }
   // A per-row float, or 0 if it is absent.
-  INLINE Vec<T> get(Slot slot, int index = 0) const {
+  INLINE Vec<T> get(Slot slot, int64_t index = 0) const {
     if (!has(slot)) return Vec<T>{};
     const Operand& operand = run.operands[slot];
     if (OneRow || operand.row_step == 0)
       return splat(read_as<T>(operand.type, address(slot, index)));
     return gather<T>(operand.type, address(slot, index), operand.row_step, count);
   }
-  INLINE void put(Slot slot, Vec<T> values, int index = 0) const {
+  INLINE void put(Slot slot, Vec<T> values, int64_t index = 0) const {
     if (!has(slot) || !settled()) return;
     if constexpr (OneRow) write_bytes(address(slot, index), T(values[0]), sizeof(T));
     else scatter<T>(type_of<T>, address(slot, index), run.operands[slot].row_step, values, count);

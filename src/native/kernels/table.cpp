@@ -4,6 +4,7 @@
 #include "kernels/filters.h"
 #include "kernels/kl.h"
 #include "kernels/penalise.h"
+#include "kernels/pick.h"
 #include "kernels/score.h"
 #include "kernels/softmax.h"
 #include "kernels/top_k.h"
@@ -35,6 +36,8 @@ constexpr Kernel kernels[] = {
     passes<ScoreGrad, Stats>("score_grad", 3),
     passes<Score, Labels, Loss>("label_loss", 3),
     passes<ScoreGrad, Labels, Stats, GradLoss, Factor>("label_loss_grad", 3),
+    passes<Pick, Tokens, IgnoreIndex>("pick", 2),
+    passes<PickGrad, Tokens, IgnoreIndex, Stats, GradLogProbs, GradX>("pick_grad", 2),
     passes<KlDivergence, Q>("kl", kl_stats_size),
     passes<KlGrad, Q, Stats, GradKl>("kl_grad", kl_stats_size),
     passes<WeightedLogSumExp, Weights>("weighted_logsumexp", 2),

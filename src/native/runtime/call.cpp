@@ -85,8 +85,9 @@ void Call::bind(Slot slot, const Array& array) {
     case Extent::three: wanted = 3; break;
     case Extent::stats: wanted = kernel_.stats_size; break;
     case Extent::list:
-      if (run_.present & slots<Draws, Indices, Tokens>) refuse(slot, "is a second list");
-      wanted = run_.list_size = slot == Indices ? std::min(size, run_.length) : size;
+      if (!(run_.present & slots<Draws, Indices, Tokens, LogProbs, GradLogProbs>))
+        run_.list_size = size;
+      wanted = slot == Indices ? std::min(run_.list_size, run_.length) : run_.list_size;
       break;
     default: break;
   }

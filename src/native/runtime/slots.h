@@ -9,7 +9,7 @@ enum class Extent : uint8_t {
   row,    // One a row.
   three,  // Three a row, on the axis.
   stats,  // As many a row as the kernel's table entry says.
-  list,   // Any number a row. A call has at most one such slot.
+  list,   // Any number a row. A call's lists are equally long.
   call    // One for the whole call.
 };
 
@@ -73,6 +73,8 @@ enum class Role : uint8_t { operand, saved, result };
   SLOT(Draws,             "draws",                list,  integers, result)  \
   SLOT(Indices,           "indices",              list,  integers, result)  \
   SLOT(Tokens,            "tokens",               list,  integers, operand) \
+  SLOT(LogProbs,          "log_probs",            list,  reals,    result)  \
+  SLOT(GradLogProbs,      "grad_log_probs",       list,  reals,    operand) \
   SLOT(Repetition,        "repetition",           row,   reals,    operand) \
   SLOT(Presence,          "presence",             row,   reals,    operand) \
   SLOT(Frequency,         "frequency",            row,   reals,    operand)
