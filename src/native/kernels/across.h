@@ -170,8 +170,9 @@ struct Across : Rows<T, false> {
   INLINE ArgMax<T, Index> argmax(const Of& of) const {
     ArgMax<T, Index> top = {splat(-infinity<T>), Index{} - 1};
     for (auto [index, stop] = this->next_span(); index < stop; index++) {
-      Vec<T> value = of(At{index, width});
-      top = {greater(value, top.value), value > top.value ? int(index) : top.index};
+      // Comparing the new maximum, not the entry, keeps the comparison out of the loop's chain.
+      Vec<T> most = greater(of(At{index, width}), top.value);
+      top = {most, most > top.value ? int(index) : top.index};
     }
     if (!RARELY(stage)) return top;
     ArgMax<T, Index> whole = top;

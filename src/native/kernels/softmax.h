@@ -182,16 +182,17 @@ struct SoftmaxGradFromOutput {
     auto grad_output = rows.input(GradOutput);
     Vec<T> top_above = row.sum_exp_m1 < T(confident) ? splat(T(0.5)) : infinity<T>;
     auto terms = [&](At at) LAMBDA {
+      rows.x.prefetch(at);
       Vec<T> p = rows.x(at), weighted = p <= 0 ? 0 : p * grad_output(at);
       return Terms<T, 2>{{p > top_above ? 0 : weighted, p > top_above ? weighted : 0}};
     };
     auto sums = rows.template sum<2, Unroll::unless_masked>(terms);
 
     Vec<T> rest = sums[0], mean = rest + sums[1], slope = shift.saturated() ? 1 : shift.scale;
-    Vec<T> at_top = sums[1] * (row.sum_exp_m1 / (1 + row.sum_exp_m1)) - rest / (1 + row.sum_exp_m1);
+    Vec<T> at_top = (sums[1] * row.sum_exp_m1 - rest) / (1 + row.sum_exp_m1);
     Vec<T> dead_below = shift.saturated() ? splat(infinity<T>) : 0;
     auto gradient = [&](At at) LAMBDA {
-      rows.x.prefetch(at), grad_output.prefetch(at);
+      grad_output.prefetch(at);
       Vec<T> p = rows.x(at), grad = p > top_above ? at_top : p * (grad_output(at) - mean);
       return p <= dead_below ? 0 : grad * slope;
     };

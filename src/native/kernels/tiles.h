@@ -5,7 +5,8 @@
 
 namespace {
 
-constexpr int longest_tiled_row = 64;
+// The wider the vectors, the more of a row's time goes to what is done once a row.
+constexpr int longest_tiled_row = vector_bytes == 64 ? 128 : 64;
 
 template <class T> using Tile = Vec<T>[longest_tiled_row];
 
