@@ -118,6 +118,9 @@ class GenericReductions:
         xp = self.backend.xp
         return xp.reshape(xp.take(table, xp.reshape(indices, (-1,))), indices.shape)
 
+    def squeeze(self, array: Array, axis: int) -> Array:
+        return self.backend.xp.squeeze(array, axis=axis)
+
     def move_axis(self, array: Array, source: int, destination: int) -> Array:
         return self.backend.xp.moveaxis(array, source, destination)
 

@@ -120,10 +120,10 @@ def describe_range(least: float, most: float) -> str:
 
 def within(backend: Backend, values: Array, least: float, most: float) -> bool:
     """True only if the values can be read and all lie in the range. Quicker than comparing."""
-    if not backend.is_concrete_on_cpu(values) or not hasattr(values, "min") or 0 in values.shape:
+    if not backend.is_concrete_on_cpu(values) or not hasattr(values, "min"):
         return False
-    if math.prod(values.shape) == 1:
-        return least <= number(values) <= most
+    if (size := math.prod(values.shape)) <= 1:
+        return size == 1 and least <= number(values) <= most
     fixed: Any = backend.stop_gradient(values)
     return least <= fixed.min().item() and (most == math.inf or fixed.max().item() <= most)
 

@@ -126,6 +126,8 @@ class Reductions(Protocol):
     def lookup(self, table: Array, indices: Array) -> Array:
         """`table[indices]`, for a vector and indices of any shape."""
 
+    def squeeze(self, array: Array, axis: int) -> Array: ...
+
     def move_axis(self, array: Array, source: int, destination: int) -> Array: ...
 
     def largest(self, values: Array, count: int | None) -> Array:

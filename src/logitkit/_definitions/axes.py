@@ -37,7 +37,7 @@ def logsumexp(
     def shaped(values: Array) -> Array:
         if keepdims or len(axes) > 1:
             return xp.reshape(values, (row_shape if keepdims else batch_shape)(shape, axes))
-        return xp.squeeze(values, axis=rows.axis)
+        return rows.backend.reduce.squeeze(values, rows.axis)
 
     if weights is None:
         result = rows.backend.apply(LOGSUMEXP, rows)["logsumexp"]

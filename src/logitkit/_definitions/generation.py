@@ -23,7 +23,7 @@ class Penalties(NamedTuple):
 
 def log_prob(rows: Rows, indices: Array, ignore_index: int) -> Array:
     rows = align(rows)
-    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
+    backend, axis = rows.backend, rows.axis
     several = indices.ndim == rows.x.ndim
     if several:
         indices = _along_rows(rows, "indices", indices)
@@ -36,7 +36,7 @@ def log_prob(rows: Rows, indices: Array, ignore_index: int) -> Array:
         result = backend.apply(PICK, rows, tokens=indices, ignore_index=ignore_index)["log_probs"]
     if not known_finite(backend, result):
         check_labels(rows, "indices", indices, lambda: differs(backend, indices, ignore_index))
-    return result if several else xp.squeeze(result, axis=axis)
+    return result if several else backend.reduce.squeeze(result, axis)
 
 
 def top_log_probs(rows: Rows, k: int) -> tuple[Array, Array]:

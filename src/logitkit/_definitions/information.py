@@ -40,7 +40,7 @@ _NEAR = 2.0
 def entropy(rows: Rows) -> Array:
     rows = align(rows)
     result = rows.backend.apply(SCORE, rows, ("entropy",))["entropy"]
-    return rows.backend.xp.squeeze(result, axis=rows.axis)
+    return rows.backend.reduce.squeeze(result, rows.axis)
 
 
 def kl_divergence(rows: Rows, q: Array) -> Array:
@@ -51,7 +51,7 @@ def kl_divergence(rows: Rows, q: Array) -> Array:
         pair = [cast(backend, logits, xp.float64) for logits in pair]
     p, q = pair if tuple(q.shape) == tuple(rows.x.shape) else xp.broadcast_arrays(*pair)
     rows = align(rows._replace(x=p))
-    return xp.squeeze(backend.apply(KL, rows, q=q)["kl"], axis=rows.axis)
+    return backend.reduce.squeeze(backend.apply(KL, rows, q=q)["kl"], rows.axis)
 
 
 class _Side(NamedTuple):

@@ -236,7 +236,7 @@ def mean_scale(rows: Rows, sample_weight: PerRow | None, row_weight: Array) -> P
 
 def reduced(rows: Rows, options: LossOptions, losses: Array) -> Array:
     if options.reduction == "none":
-        return rows.backend.xp.squeeze(losses, axis=rows.axis)
+        return rows.backend.reduce.squeeze(losses, rows.axis)
     return rows.backend.reduce.total(losses)
 
 

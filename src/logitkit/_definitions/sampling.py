@@ -52,7 +52,7 @@ def sample(
     draws = backend.apply(DRAW, rows, count=count, row_number=number, **operands)["draws"]
     _check_draws(rows, draws)
     if num_samples is None:
-        return xp.squeeze(draws, axis=axis)
+        return backend.reduce.squeeze(draws, axis)
     return backend.reduce.move_axis(draws, axis, -1)
 
 
@@ -146,6 +146,8 @@ def in_blocks(backend: Backend, values: Array) -> Array:
 
 
 def words_of(number: int) -> Words:
+    if number < 2**31:
+        return Words(number, 0)
     low, high = number % 2**32, number // 2**32
     return Words((low + 2**31) % 2**32 - 2**31, (high + 2**31) % 2**32 - 2**31)
 

@@ -5,6 +5,8 @@ differentiating its definition.
 """
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,12 +38,20 @@ class Job:
     run_gradient: Runner
 
     def with_saved(self) -> Call:
-        op, axis, want, primal = self.call
-        saved = () if self.gradient is None else op.saved(self.gradient, want, self.moving)
-        return Call(op, axis, (*want, *[name for name in saved if name not in want]), primal)
+        return _with_saved(self.call, self.gradient, self.moving)
 
     def operands(self, tensors: Sequence[Tensor]) -> Operands:
-        return {**self.constants, **dict(zip(self.names, tensors, strict=True))}
+        return dict(zip(self.names, tensors, strict=True), **self.constants)
+
+
+# Cached, since Python's steps are most of a small call's time.
+_gradient_call = functools.cache(Call.gradient)
+
+
+@functools.cache
+def _with_saved(call: Call, gradient: Operation | None, moving: Names) -> Call:
+    saved = () if gradient is None else call.op.saved(gradient, call.want, moving)
+    return call._replace(want=(*call.want, *[name for name in saved if name not in call.want]))
 
 
 def pullback(function: Callable[[Any], Any], inputs: Any, given: Any) -> Any:
@@ -91,9 +101,8 @@ def _save(ctx: Any, job: Job, tensors: Sequence[Tensor], results: Any, whole: bo
 def _backward(ctx: Any, grads: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> Any:
     job: Job = ctx.job
     call, gradient = job.call, job.gradient
-    operands = {**job.constants, **dict(zip(ctx.saved_names, tensors, strict=True))}
-    needed = zip(job.names, ctx.needs_input_grad[1:], strict=True)
-    moving = tuple([name for name, flag in needed if flag])
+    operands = dict(zip(ctx.saved_names, tensors, strict=True), **job.constants)
+    moving = tuple(itertools.compress(job.names, ctx.needs_input_grad[1:]))
     given = {n: g for n, g in zip(call.want, grads, strict=False) if g is not None}
     if not given or not moving:
         return (None,) * (1 + len(job.names))
@@ -106,7 +115,7 @@ def _backward(ctx: Any, grads: Sequence[Tensor | None], tensors: Sequence[Tensor
         return None, *map(found.get, job.names)
     for name, grad in given.items():
         operands["grad_" + name] = grad
-    found = job.run_gradient(call.gradient(gradient, moving), operands)
+    found = job.run_gradient(_gradient_call(call, gradient, moving), operands)
     if "grad_temperature" in found:
         shape = operands["temperature"].shape
         found["grad_temperature"] = sum_to_shape(job.backend, found["grad_temperature"], shape)

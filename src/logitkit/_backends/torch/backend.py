@@ -23,6 +23,7 @@ from .parts import TorchDtypes, TorchReductions, TorchSeeds
 T = TypeVar("T")
 
 _is_compiling = torch.compiler.is_dynamo_compiling
+_CONSTANTS = (type(None), int, float, bool)  # isinstance is slow to refuse these.
 _CAPTURED: list[Tensor] = []
 """Host memory that a CUDA graph copies from each time it is replayed."""
 
@@ -41,7 +42,7 @@ class TorchBackend(GenericBackend):
         eager, tracked = internals.is_eager(), False
         is_plain = internals.is_plain if eager else internals.will_be_plain
         for value in operands.values():
-            if isinstance(value, Tensor):
+            if type(value) not in _CONSTANTS and isinstance(value, Tensor):
                 if not is_plain(value):
                     return call.reference(self, operands, pullback)
                 tracked = tracked or value.requires_grad
@@ -63,7 +64,7 @@ class TorchBackend(GenericBackend):
         if not stepwise and internals.is_transforming():
             stepwise = compiling or not internals.only_grad_and_vmap()
         served = not self.portable and kernels.may_serve(op.kernel, call.own(operands))
-        moving = _moving(call, operands)
+        tensors, constants, moving = _sorted_out(call, operands)
         gradient = op.gradient_for(operands, moving) if moving else None
         # Under torch.func a gradient is always differentiable, and seldom differentiated.
         whole = call.primal is not None or (
@@ -75,31 +76,22 @@ class TorchBackend(GenericBackend):
             import logitkit._backends.torch.compiled as compiled
 
             return compiled.apply(call, operands, self.portable)
-        job, tensors = self._job(call, operands, moving, gradient, self.dispatch, self.dispatch)
-        return dict(zip(call.want, Transformable.apply(job, *tensors), strict=False))
+        run = self.dispatch
+        job = Job(self, call, tuple(tensors), constants, moving, gradient, run, run)
+        return dict(zip(call.want, Transformable.apply(job, *tensors.values()), strict=False))
 
     def differentiate(
         self, call: Call, operands: Operands, evaluate: Runner, run_gradient: Runner
     ) -> Arrays:
         """Run a call under plain autograd."""
-        moving = _moving(call, operands)
+        tensors, constants, moving = _sorted_out(call, operands)
         if not moving:
             return evaluate(call, operands)
         gradient = call.op.gradient_for(operands, moving)
         if gradient is None:
             return call.reference(self, operands, pullback)
-        job, tensors = self._job(call, operands, moving, gradient, evaluate, run_gradient)
-        return dict(zip(call.want, Differentiable.apply(job, *tensors), strict=True))
-
-    def _job(self, call: Call, operands: Operands, *rest: Any) -> tuple[Job, list[Tensor]]:
-        names, tensors, constants = [], [], {}
-        for name, value in operands.items():
-            if isinstance(value, Tensor):
-                names.append(name)
-                tensors.append(value)
-            else:
-                constants[name] = value
-        return Job(self, call, tuple(names), constants, *rest), tensors
+        job = Job(self, call, tuple(tensors), constants, moving, gradient, evaluate, run_gradient)
+        return dict(zip(call.want, Differentiable.apply(job, *tensors.values()), strict=True))
 
     def launcher(self, operands: Operands, axis: int) -> Launcher | None:
         return kernels.launcher(operands, axis)
@@ -109,8 +101,8 @@ class TorchBackend(GenericBackend):
         result, x, dtype = call.op.results[name], operands["x"], call.dtype(name, self, operands)
         if result.size == "x" and dtype == x.dtype and type(x) is Tensor and x.is_contiguous():
             return torch.empty_like(x)
-        shape = result.shape(operands, call.axis)
-        return x.new_empty(shape) if dtype == x.dtype else x.new_empty(shape, dtype=dtype)
+        sizes = result.shape(operands, call.axis) or ((),)  # They are parsed faster one by one.
+        return x.new_empty(*sizes) if dtype == x.dtype else x.new_empty(*sizes, dtype=dtype)
 
     def bare_softmax(self, x: Any, axis: int, kernel: str) -> Array | None:
         if x.requires_grad or not internals.is_eager() or not internals.is_plain(x):
@@ -217,11 +209,17 @@ class TorchBackend(GenericBackend):
         return super().threefry(*words)
 
 
-def _moving(call: Call, operands: Operands) -> Names:
-    """The operands whose gradient is needed."""
-    if not (call.op.differentiable and torch.is_grad_enabled()):
-        return ()
-    return tuple([n for n, v in operands.items() if isinstance(v, Tensor) and v.requires_grad])
+def _sorted_out(call: Call, operands: Operands) -> tuple[dict[str, Tensor], Operands, Names]:
+    """The tensors, the other operands, and the names of those whose gradient is needed."""
+    tensors, constants = {}, {}
+    moving: Names = ()
+    for name, value in operands.items():
+        if type(value) in _CONSTANTS or not isinstance(value, Tensor):
+            constants[name] = value
+        else:
+            tensors[name] = value
+            moving += (name,) if value.requires_grad else ()
+    return tensors, constants, moving if call.op.differentiable and torch.is_grad_enabled() else ()
 
 
 def _to_device(temporary: Tensor, like: Tensor) -> Tensor:

@@ -78,6 +78,9 @@ class TorchReductions(GenericReductions):
     def lookup(self, table: Any, indices: Any) -> Array:
         return table[indices] if indices.ndim else super().lookup(table, indices)
 
+    def squeeze(self, array: Any, axis: int) -> Array:
+        return array.squeeze(axis)  # compat's wrapper takes twice as long.
+
     def move_axis(self, array: Any, source: int, destination: int) -> Array:
         return array.movedim(source, destination)  # vmap has no rule for the name moveaxis.
 
