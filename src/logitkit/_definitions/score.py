@@ -222,7 +222,8 @@ def label_loss(rows: Rows, want: Names, *, labels: Array, ignore_index: int, mea
     """
     backend, xp = rows.backend, rows.backend.xp
     labels = xp.expand_dims(labels, axis=rows.axis)
-    results = score(rows, ("log_prob", *want), labels=labels, ignore_index=ignore_index)
+    scores = ("log_prob", "stats") if "stats" in want else ()
+    results = backend.apply(SCORE, rows, scores, labels=labels, ignore_index=ignore_index)
     total = backend.reduce.total(results["log_prob"])
     count = xp.ones_like(total)
     if mean:
@@ -235,7 +236,8 @@ def label_loss_grad(
     rows: Rows, want: Names, *, labels: Array, stats: Array, factor: Array, grad_loss: Array
 ) -> Arrays:
     labels = rows.backend.xp.expand_dims(labels, axis=rows.axis)
-    return score_grad(rows, want, stats=stats, labels=labels, grad_log_prob=grad_loss * factor)
+    g = grad_loss * factor
+    return rows.backend.apply(SCORE_GRAD, rows, want, stats=stats, labels=labels, grad_log_prob=g)
 
 
 _STATS = Result(3, saved_for="any")
