@@ -22,18 +22,18 @@ HEAD = {"logit_scale": 1.5, "softcap": 2.0}
 LOSS = {"label_smoothing": 0.1, "z_loss": 0.1, "class_weight": [1, 2, 3, 4, 5, 6, 0.5]}
 
 
-def loss(m, h, w, b, t, **options):
+def loss(m, h, w, b, t, size=2, **options):
     options |= {"temperature": t, "where": WHERE}
     if m is lk:
-        return lk.linear_cross_entropy(h, w, LABELS, bias=b, chunk_size=2, **HEAD, **options)
+        return lk.linear_cross_entropy(h, w, LABELS, bias=b, chunk_size=size, **HEAD, **options)
     return oracle.cross_entropy(oracle.head(h, w, b, **HEAD), LABELS, **options)
 
 
-def log_prob(m, h, w, b, t, entropy=False):
+def log_prob(m, h, w, b, t, entropy=False, size=2):
     options = {"temperature": t, "where": WHERE}
     if m is lk:
         found = lk.linear_log_prob(
-            h, w, LABELS, bias=b, chunk_size=2, return_entropy=entropy, **HEAD, **options
+            h, w, LABELS, bias=b, chunk_size=size, return_entropy=entropy, **HEAD, **options
         )
         return found[0] + 3 * found[1] if entropy else found
     z = oracle.head(h, w, b, **HEAD)
@@ -41,10 +41,10 @@ def log_prob(m, h, w, b, t, entropy=False):
     return np.where(COUNTS, found + 3 * entropy * oracle.entropy(z, **options), 0)
 
 
-def kl(m, h, w, b, t, q_hidden=Q_HIDDEN, q_weight=Q_WEIGHT):
+def kl(m, h, w, b, t, q_hidden=Q_HIDDEN, q_weight=Q_WEIGHT, size=2):
     options = {"temperature": t, "where": WHERE}
     if m is lk:
-        heads = {"p_bias": b, "logit_scale": (1.5, 1.0), "softcap": (2.0, None), "chunk_size": 2}
+        heads = {"p_bias": b, "logit_scale": (1.5, 1.0), "softcap": (2.0, None), "chunk_size": size}
         return lk.linear_kl_divergence(
             h, w, q_hidden, q_weight, token_mask=COUNTS, **heads, **options
         )
@@ -60,6 +60,9 @@ FUNCTIONS = {
     "log_prob": log_prob,
     "entropy": functools.partial(log_prob, entropy=True),
     "kl": kl,
+    "losses in one chunk": functools.partial(loss, reduction="none", size=None, **LOSS),
+    "entropy in one chunk": functools.partial(log_prob, entropy=True, size=None),
+    "kl in one chunk": functools.partial(kl, size=None),
 }
 SPOILED = np.where(COUNTS[:, None], HIDDEN, nan)
 

@@ -26,7 +26,6 @@ from .losses import loss_options
 
 # Enough tokens for a matrix product to run at full speed, and more where the classes are few.
 _LEAST_TOKENS, _MOST_TOKENS = 128, 512
-_LEAST_LOGITS = 2**22
 
 
 def linear_cross_entropy(
@@ -256,5 +255,5 @@ def _accept_rest(
         check_broadcast("where", where.shape, (*rows.x.shape[:-1], classes))
     if chunk_size is None:
         tokens = min(max(_LEAST_TOKENS, features // 4), _MOST_TOKENS)
-        return rows._replace(where=where), max(tokens, _LEAST_LOGITS // max(classes, 1))
+        return rows._replace(where=where), max(tokens, linear.SMALL_CHUNK // max(classes, 1))
     return rows._replace(where=where), integer("chunk_size", chunk_size, 1)

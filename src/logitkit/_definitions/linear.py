@@ -19,6 +19,8 @@ from .score import SCORE_GRAD, SKIP, canonical_labels, differs
 from .shift import pack, unpack
 
 _HUGE = 2.0**60  # A larger cap changes nothing more, and dividing by it would underflow.
+SMALL_CHUNK = 2**22
+"""So few logits that holding them costs less than another product or another chunk does."""
 
 
 class Layer(NamedTuple):
@@ -161,8 +163,23 @@ def _apply(op: Operation, want: Names, rows: Rows, operands: Operands, given: Op
     columns, restore = _drop_skipped(backend, columns)
     operands = operands | columns
     flat = Rows(backend, operands.pop("x"), 1, operands.pop("temperature", None), masks)
-    results = backend.apply(op, flat, want, **operands)
+    if op is not LINEAR_TOTAL and _keeps_logits(flat, operands):
+        found = op.definition(flat, want, **operands)
+        results = {name: found[name] for name in want}
+    else:
+        results = backend.apply(op, flat, want, **operands)
     return {n: r if n == "total" else xp.reshape(restore(r), batch) for n, r in results.items()}
+
+
+def _keeps_logits(rows: Rows, operands: Operands) -> bool:
+    """Whether to leave one small chunk's logits to autograd, which saves computing them again."""
+    backend, x, weight = rows.backend, rows.x, operands["weight"]
+    if not backend.differentiating(x, *operands.values()) or backend.is_split(weight):
+        return False
+    tokens = x.shape[0]
+    one_chunk = isinstance(tokens, int) and tokens <= operands["chunk_size"]
+    unrounded = x.dtype == backend.dtypes.compute(x.dtype)
+    return one_chunk and unrounded and tokens * weight.shape[0] <= SMALL_CHUNK
 
 
 def _drop_skipped(backend: Backend, columns: Arrays) -> tuple[Arrays, Callable[[Array], Array]]:

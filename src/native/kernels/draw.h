@@ -90,12 +90,14 @@ struct Draw {
   static bool draw(const FilteredRow<Row>& cut, Candidates blocks, int64_t& work) {
     const Row& row = cut.row;
     auto word = [&](Slot slot) { return uint32_t(row.integer(slot, 0)); };
-    auto key = threefry<uint32_t>({word(SeedLow), word(SeedHigh)}, {word(StepLow), word(StepHigh)});
     uint32_t row_number = word(RowNumber);
 
     bool drawable = !cut.has_nan && cut.row_max > -infinity<T>;
     int64_t drawn = drawable && cut.at_temperature_0() ? cut.last_tie : no_draw;
     if (drawable && !cut.at_temperature_0()) weigh_blocks(cut, blocks);
+    Pair<uint32_t> key = {};
+    if (blocks.size)
+      key = threefry<uint32_t>({word(SeedLow), word(SeedHigh)}, {word(StepLow), word(StepHigh)});
     float masses[block_size + lanes<float>];
     uint32_t positions[block_size + lanes<float>];
     Candidates entries = {masses, positions};
