@@ -1,5 +1,6 @@
 """apply_penalties, top_log_probs, and log_prob of several entries a row."""
 
+import ml_dtypes
 import numpy as np
 import oracle
 import pytest
@@ -160,6 +161,35 @@ def test_the_gradient_of_several_entries_at_a_real_size(backend, axis):
     expected[4] = 0
     (gradient,) = backend.grad(backend.traced(function), laid(x), upstream=laid(g))
     assert_close(gradient, laid(expected), rtol=2e-5)
+
+
+@pytest.mark.needs("grad")
+@dtypes("float32", "float16", "bfloat16")
+def test_a_repeated_index_is_rounded_once(backend, dtype):
+    x, indices = np.array([1, 0, 0, 0], dtype), np.arange(4096) % 4
+    (gradient,) = backend.grad(lambda x: lk.log_prob(x, indices), x)
+    expected = 1024 - 4096 * oracle.softmax(x).astype(float)
+    assert_close(gradient, expected, rtol=max(float(ml_dtypes.finfo(dtype).eps), 1e-6))
+
+
+@pytest.mark.needs("grad")
+def test_no_index_passes_no_gradient(backend):
+    (gradient,) = backend.grad(lambda x: lk.log_prob(x, np.int32([])), f32([nan, 0, 1]))
+    assert_close(gradient, [0, 0, 0])
+
+
+@pytest.mark.needs("jax")
+def test_jax_exports_a_symbolic_batch(backend):
+    jax = backend.jax
+
+    def both(x, tokens):
+        gradient = jax.grad(lambda x: lk.log_prob(x, tokens).sum())(x)
+        return gradient + lk.apply_penalties(x, tokens, frequency=0.5)
+
+    (batch,) = jax.export.symbolic_shape("batch")
+    arrays = backend.asarray(X), backend.asarray(TOKENS)
+    shapes = [jax.ShapeDtypeStruct((batch, a.shape[1]), a.dtype) for a in arrays]
+    assert_close(jax.export.export(jax.jit(both))(*shapes).call(*arrays), both(*arrays), rtol=1e-5)
 
 
 @pytest.mark.needs("grad")

@@ -317,6 +317,9 @@ class GenericBackend:
         """Whether even NumPy arrays are symbolic just now."""
         return False
 
+    def is_static(self, size: int) -> bool:
+        return isinstance(size, int)
+
     def is_split(self, array: Array) -> bool:
         return False
 

@@ -69,6 +69,9 @@ class Backend(Protocol):
     ) -> tuple[T, Arrays]:
         """Run `step` on slices of `size` along the first axis, and join its results on that."""
 
+    def is_static(self, size: int) -> bool:
+        """Whether a size has one value in the program being traced, and so may decide a branch."""
+
     def is_split(self, array: Array) -> bool:
         """Whether the array may lie in blocks, which a reshape would move."""
 

@@ -126,7 +126,8 @@ def _listed(rows: Rows, tokens: Array, ignore_index: int) -> tuple[Rows, Array, 
     backend, counts = rows.backend, differs(rows.backend, tokens, ignore_index)
     tokens = cast(backend, tokens, backend.dtypes.index(tokens))
     outside = (tokens < 0) | (tokens >= rows.x.shape[rows.axis])
-    if may_hold(backend, ~counts):  # A row with no token at all may hold anything.
+    # A row with no token at all may hold anything.
+    if tokens.shape[rows.axis] == 0 or may_hold(backend, ~counts):
         used = backend.reduce.any(counts, rows.axis)
         rows = rows._replace(where=used if rows.where is None else rows.where & used)
     invalid = backend.reduce.any(outside & counts, rows.axis)

@@ -177,7 +177,7 @@ def _keeps_logits(rows: Rows, operands: Operands) -> bool:
     if not backend.differentiating(x, *operands.values()) or backend.is_split(weight):
         return False
     tokens = x.shape[0]
-    one_chunk = isinstance(tokens, int) and tokens <= operands["chunk_size"]
+    one_chunk = backend.is_static(tokens) and tokens <= operands["chunk_size"]
     unrounded = x.dtype == backend.dtypes.compute(x.dtype)
     return one_chunk and unrounded and tokens * weight.shape[0] <= SMALL_CHUNK
 

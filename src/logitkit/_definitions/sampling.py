@@ -146,8 +146,6 @@ def in_blocks(backend: Backend, values: Array) -> Array:
 
 
 def words_of(number: int) -> Words:
-    if number < 2**31:
-        return Words(number, 0)
     low, high = number % 2**32, number // 2**32
     return Words((low + 2**31) % 2**32 - 2**31, (high + 2**31) % 2**32 - 2**31)
 

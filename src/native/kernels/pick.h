@@ -17,14 +17,17 @@ struct Listed {
 
   template <class Rows>
   OUTLINE Listed(const Rows& rows, int64_t place) {
-    int64_t ignore_index = rows.integer(IgnoreIndex, 0);
     logit = rows.of_each_row([&](int lane) LAMBDA {
-      int64_t token =
-          read_integer(rows.run.operands[Tokens].type, rows.address(Tokens, place, lane));
-      bool skips = token == ignore_index, outside = token < 0 || token >= rows.length;
-      tokens[lane] = skips ? ignored : outside ? invalid : int32_t(token);
-      return skips || outside ? -infinity<T> : rows.logit(lane, token);
+      int32_t token = tokens[lane] = token_at(rows, place, lane);
+      return token < 0 ? -infinity<T> : rows.logit(lane, token);
     });
+  }
+
+  template <class Rows>
+  static INLINE int32_t token_at(const Rows& rows, int64_t place, int lane) {
+    int64_t token = read_integer(rows.run.operands[Tokens].type, rows.address(Tokens, place, lane));
+    if (token == rows.integer(IgnoreIndex, 0)) return ignored;
+    return token < 0 || token >= rows.length ? invalid : int32_t(token);
   }
 };
 
@@ -66,10 +69,9 @@ struct PickGrad {
   template <class Rows, class T = typename Rows::Real>
   static INLINE void apply(const Rows& rows) {
     const Saved<T> saved(rows.base());
-    Span span = rows.next_span();
     auto gradient = [&](At at) LAMBDA { return saved.gradient(rows.x(at), Vec<T>{}); };
     rows.template fill<Unroll::unless_masked>(GradX, gradient, saved.exp.rare());
-    add_at_tokens(rows.base(), saved, span);
+    if (rows.settled()) put_at_tokens(rows.base(), saved);
   }
 
  private:
@@ -87,7 +89,7 @@ struct PickGrad {
           ceiling(row.row_max == -infinity<T> ? row.row_max : infinity<T>) {
       CompensatedSum<T> top = {}, rest = {};
       for (int64_t place = 0; place < rows.run.list_size; place++) {
-        Vec<T> x = Listed<T>(rows, place).logit, g = grad_at(rows, place, x);
+        Vec<T> x = Listed<T>(rows, place).logit, g = unless_still(x, rows.get(GradLogProbs, place));
         top.add(exp.shift(x) == 0 ? g : 0), rest.add(exp.shift(x) == 0 ? 0 : g);
       }
       Vec<T> p_top = 1 / (1 + row.sum_exp_m1);
@@ -96,34 +98,45 @@ struct PickGrad {
     }
 
     INLINE Mask<T> is_dead(Vec<T> x) const { return lesser(x, ceiling) == -infinity<T>; }
-    template <class Rows>
-    INLINE Vec<T> grad_at(const Rows& rows, int64_t place, Vec<T> x) const {
+    INLINE Vec<T> unless_still(Vec<T> x, Vec<T> g) const {
       Mask<T> still = is_dead(x) | (exp.shift(x) == -infinity<T>) | exp.shift.saturated();
-      return still ? 0 : rows.get(GradLogProbs, place);
+      return still ? 0 : g;
     }
     INLINE Vec<T> gradient(Vec<T> x, Vec<T> g) const {
       return is_dead(x) ? 0 : fma(exp(x), per_exp, g) * slope;
     }
   };
 
-  // Half precision must be rounded once. So NaN marks the tokens' entries, which are then written
-  // afresh, and only a repeated token is added to what is stored.
+  // A repeated token's gradients are added up first, so that each entry is rounded once.
   template <class Rows, class T>
-  static OUTLINE void add_at_tokens(const Rows rows, const Saved<T>& saved, Span span) {
-    Type type = rows.run.operands[GradX].type;
-    for (int marking = type != type_of<T>; marking >= 0 && span.start < span.stop; marking--) {
-      for (int64_t place = 0; place < rows.run.list_size; place++) {
-        Listed<T> listed(rows, place);
-        Vec<T> x = listed.logit, g = saved.grad_at(rows, place, x), more = g * saved.slope;
-        Mask<T> whole = (saved.exp.shift(x) == saved.row.confident_z()) & ~saved.is_dead(x);
-        Vec<T> fresh = whole ? saved.at_top : saved.gradient(x, g);
-        for (int lane = 0; lane < rows.count; lane++) {
-          int64_t token = listed.tokens[lane];
-          if (token < span.start || token >= span.stop) continue;
-          T stored = read_as<T>(type, rows.address(GradX, token, lane));
-          T sum = whole[lane] || stored != stored ? fresh[lane] : stored + more[lane];
-          rows.overwrite(GradX, lane, token, marking ? not_a_number<T> : sum);
+  static OUTLINE void put_at_tokens(const Rows rows, const Saved<T>& saved) {
+    Scratch scratch(rows.length * rows.count * sizeof(double));
+    if ((rows.run.tally->out_of_memory |= !scratch.data)) return;
+    auto total = [&](int64_t token, int lane) LAMBDA {
+      return static_cast<double*>(scratch.data) + token * rows.count + lane;
+    };
+    auto each_token = [&](auto visit) LAMBDA {
+      for (int lane = 0; lane < rows.count; lane++) {
+        for (int64_t place = 0; place < rows.run.list_size; place++) {
+          int32_t token = Listed<T>::token_at(rows, place, lane);
+          if (token >= 0) visit(*total(token, lane), place, lane);
         }
+      }
+    };
+    each_token([](double& sum, int64_t, int) LAMBDA { sum = 0; });
+    each_token([&](double& sum, int64_t place, int lane) LAMBDA {
+      sum +=
+          read_as<T>(rows.run.operands[GradLogProbs].type, rows.address(GradLogProbs, place, lane));
+    });
+    for (int64_t place = 0; place < rows.run.list_size; place++) {
+      Listed<T> listed(rows, place);
+      Vec<T> x = listed.logit, g = rows.of_each_row([&](int lane) LAMBDA {
+        return listed.tokens[lane] < 0 ? T(0) : T(*total(listed.tokens[lane], lane));
+      });
+      Mask<T> on_top = (saved.exp.shift(x) == saved.row.confident_z()) & ~saved.is_dead(x);
+      Vec<T> value = on_top ? saved.at_top : saved.gradient(x, saved.unless_still(x, g));
+      for (int lane = 0; lane < rows.count; lane++) {
+        if (listed.tokens[lane] >= 0) rows.overwrite(GradX, lane, listed.tokens[lane], value[lane]);
       }
     }
   }

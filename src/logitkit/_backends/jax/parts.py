@@ -64,7 +64,7 @@ class JaxReductions(GenericReductions):
         return self.add_at(counts, indices, 1, indices.ndim - 1)
 
     def add_at(self, values: Any, indices: Any, terms: Any, axis: int) -> Array:
-        places = jnp.indices(indices.shape, sparse=True)
+        places = [self.positions(indices, other) for other in range(indices.ndim)]
         return values.at[(*places[:axis], indices, *places[axis + 1 :])].add(terms)
 
     def projector(self) -> Callable[[Any, Any], Any]:

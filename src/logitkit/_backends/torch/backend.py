@@ -160,6 +160,9 @@ class TorchBackend(GenericBackend):
         own = type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
         return own and array.is_cpu and internals.has_storage(array)  # A batched gradient has none.
 
+    def is_static(self, size: int) -> bool:
+        return internals.is_static(size) if _is_compiling() else isinstance(size, int)
+
     def stop_gradient(self, array: Any) -> Array:
         return array.detach()
 
