@@ -1,6 +1,8 @@
 """Runs each test that takes `backend` on every `--backend`, on both code paths."""
 
+import itertools
 import os
+import sys
 
 import hypothesis
 import pytest
@@ -26,6 +28,7 @@ hypothesis.settings.load_profile("seeded")
 collect_ignore = ["gpu", "sharded", "together", "validate", "test_docs.py"]
 collect_ignore += ["typing"]  # for the type checkers
 BACKENDS = pytest.StashKey[list[harness.Backend]]()
+FINISHED = itertools.count(1)
 
 
 def pytest_addoption(parser):
@@ -100,6 +103,12 @@ def pytest_collection_modifyitems(config, items):
         kept = selection.select(possible, selection.STRENGTHS[cover])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
+
+
+def pytest_runtest_teardown():
+    # JAX keeps every program mapped, and XLA crashes at Linux's limit of 65,530 memory maps.
+    if next(FINISHED) % 400 == 0 and "jax" in sys.modules:
+        sys.modules["jax"].clear_caches()
 
 
 @pytest.fixture
