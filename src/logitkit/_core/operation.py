@@ -21,10 +21,10 @@ class Result(NamedTuple):
     """It is only for the gradient of this result or operand, or for `"any"` gradient."""
 
     def shape(self, operands: Operands, axis: int) -> Shape:
-        size = self.size
+        size = operands[self.size] if isinstance(self.size, str) else self.size
         if size is None:
             return ()
-        if isinstance(size, str) and hasattr(size := operands[size], "shape"):
+        if hasattr(size, "shape"):
             return tuple(size.shape)
         shape = list(operands["x"].shape)
         shape[axis] = size
