@@ -76,11 +76,11 @@ def _common(a):
 
 def _loss(a):
     names = ("sample_weight", "label_smoothing", "z_loss")
-    return _common(a) | dict.fromkeys(names, a["fraction"]) | {"class_weight": a["class_weight"]}
+    return dict(_common(a), **dict.fromkeys(names, a["fraction"]), class_weight=a["class_weight"])
 
 
 def _filters(a):
-    return _common(a) | {"top_k": a["count"], "top_p": a["fraction"], "min_p": a["fraction"] / 8}
+    return dict(_common(a), top_k=a["count"], top_p=a["fraction"], min_p=a["fraction"] / 8)
 
 
 SMOOTH_CALLS = {

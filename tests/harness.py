@@ -206,6 +206,7 @@ class Jax(Foreign):
 
     def load(self):
         import jax.experimental
+        import jax.export
 
         self.jax, self.xp = jax, jax.numpy
         self.device = jax.devices("gpu" if self.name == "jax-cuda" else "cpu")[0]

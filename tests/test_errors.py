@@ -14,11 +14,11 @@ ROW_SEEDS = np.int32([1, 2, 3, 4])
 
 
 def loss(x, targets=LABELS, **options):
-    return lk.cross_entropy(x, targets, **{"reduction": "none"} | options)
+    return lk.cross_entropy(x, targets, **{"reduction": "none", **options})
 
 
 def sample(x, **options):
-    return lk.sample(x, **{"seed": 0} | options)
+    return lk.sample(x, **{"seed": 0, **options})
 
 
 def log_prob(x, indices):

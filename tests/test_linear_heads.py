@@ -186,7 +186,7 @@ def test_torch_exports_a_symbolic_batch(backend, name, strict):
             return function(h, w, y)
 
     h, w, y = map(backend.asarray, (HIDDEN, WEIGHT, LABELS))
-    batch = {0: torch.export.Dim("batch")}
+    batch = {0: torch.export.Dim("batch", max=2**40)}
     program = torch.export.export(
         Head(), (h, w, y), dynamic_shapes=(batch, None, batch), strict=strict
     )
@@ -227,9 +227,18 @@ def test_ignored_tokens_are_not_projected(backend):
 def test_jax_holds_no_copy_of_a_bfloat16_weight(backend, tokens):
     jax, bfloat16 = backend.jax, backend.xp.bfloat16
     shapes = ((tokens, 2048), bfloat16), ((128_256, 2048), bfloat16), ((tokens,), np.int32)
-    step = jax.jit(jax.grad(lk.linear_cross_entropy, (0, 1)))
-    compiled = step.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 128_256 * 2048 * 2
+    h, w, y = (jax.ShapeDtypeStruct(*shape) for shape in shapes)
+
+    def copies_the_weight(function, *arrays):
+        memory = jax.jit(function).lower(*arrays).compile().memory_analysis()
+        return memory.temp_size_in_bytes >= 128_256 * 2048 * 2
+
+    def product(h, w):
+        return jax.numpy.tensordot(h, w, ((1,), (1,)), preferred_element_type=np.float32)
+
+    if copies_the_weight(product, jax.ShapeDtypeStruct((8, 2048), bfloat16), w):
+        pytest.skip("this XLA has no bfloat16 product for this CPU")
+    assert not copies_the_weight(jax.grad(lk.linear_cross_entropy, (0, 1)), h, w, y)
 
 
 @dtypes("float16")

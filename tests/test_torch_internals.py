@@ -18,7 +18,7 @@ def exported(function, **options):
         def forward(self, x):
             return function(x)
 
-    return torch.export.export(Module(), (X,), **options)
+    return torch.export.export(Module(), (X,), strict=False, **options)
 
 
 def dual(function):

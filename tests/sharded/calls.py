@@ -139,6 +139,7 @@ def upstream(shape):
 
 
 @functools.cache
+@np.errstate(invalid="ignore")  # NumPy 2.0 warns when it casts mpmath's NaN
 def truth(name, shape):
     """A call's value and gradients."""
     call, arrays = REDUCING[name], inputs(*shape)

@@ -29,7 +29,8 @@ class Collectives(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # Comes back as the plain operations that it turns into.
         name = operator._opname
-        if "c10d" in operator.namespace and not name.startswith(("wait", "_wrap")):
+        alone = name == "all_gather_into_tensor" and arguments[1] == 1  # a group of one rank
+        if "c10d" in operator.namespace and not (alone or name.startswith(("wait", "_wrap"))):
             self.seen.append((name, arguments[0].numel()))
         return operator(*arguments, **(options or {}))
 

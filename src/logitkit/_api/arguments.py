@@ -50,7 +50,7 @@ def accept(
 def without(backend: GenericBackend, rows: Rows, mask: Any) -> Rows:
     """Remove the entries that a masked array hides."""
     keep = backend.from_numpy(~mask, rows.x)
-    return rows._replace(where=keep if rows.where is None else rows.where & keep)
+    return rows.replace(where=keep if rows.where is None else rows.where & keep)
 
 
 def refuse_mask(name: str, rows: Rows) -> None:

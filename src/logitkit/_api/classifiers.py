@@ -97,7 +97,7 @@ def fit_temperature(
     options = loss_options(backend, rows.x, "mean", ignore_index, None, sample_weight, 0.0, 0.0)
 
     def slopes(temperature: float | None) -> list[float]:
-        tempered, ends = rows._replace(temperature=temperature), temperature is None
+        tempered, ends = rows.replace(temperature=temperature), temperature is None
         found = backend.run(calibration.temperature_slopes, tempered, given, options, ends)
         return [float(value) for value in found]
 

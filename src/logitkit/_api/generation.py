@@ -1,10 +1,9 @@
 """top_log_probs and apply_penalties. Their maths is in `_definitions/generation.py`."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
-from .._core.alignment import LARGEST
+from .._core.alignment import LARGEST, SMALLEST
 from .._definitions import generation
 from .._definitions.generation import Penalties
 from .arguments import accept, as_operand, ignored_index, integer, parameter
@@ -99,7 +98,7 @@ def apply_penalties(
     """
     backend, rows = accept("logits", logits, axis, 1.0, None)
     penalties = Penalties(
-        parameter(backend, rows.x, "repetition", repetition, sys.float_info.min),
+        parameter(backend, rows.x, "repetition", repetition, SMALLEST),
         parameter(backend, rows.x, "presence", presence, -LARGEST),
         parameter(backend, rows.x, "frequency", frequency, -LARGEST),
     )

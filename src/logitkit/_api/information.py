@@ -65,7 +65,7 @@ def kl_divergence(
     if where is not None:
         keep = as_operand(backend, rows.x, "where", where, ("bool",))
         check_broadcast("where", keep.shape, shape)
-        rows = rows._replace(where=keep if rows.where is None else rows.where & keep)
+        rows = rows.replace(where=keep if rows.where is None else rows.where & keep)
     rows = rows if mask is None else without(backend, rows, mask)
     return backend.run(information.kl_divergence, rows, q)
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from .._backends.generic import GenericBackend
+from .._core.alignment import SMALLEST
 from .._core.protocols import Rows
 from .._definitions import linear
 from .._definitions.linear import Layer
@@ -221,7 +221,7 @@ def _layer(
     softcap: Any,
 ) -> Layer:
     def one_value(name: str, value: Any) -> Any:
-        value = parameter(backend, rows.x, name, value, sys.float_info.min)
+        value = parameter(backend, rows.x, name, value, SMALLEST)
         if not isinstance(value, float) and math.prod(value.shape) != 1:
             raise ValueError(f"{name} has shape {tuple(value.shape)}, but must be one value")
         return value
@@ -255,5 +255,5 @@ def _accept_rest(
         check_broadcast("where", where.shape, (*rows.x.shape[:-1], classes))
     if chunk_size is None:
         tokens = min(max(_LEAST_TOKENS, features // 4), _MOST_TOKENS)
-        return rows._replace(where=where), max(tokens, linear.SMALL_CHUNK // max(classes, 1))
-    return rows._replace(where=where), integer("chunk_size", chunk_size, 1)
+        return rows.replace(where=where), max(tokens, linear.SMALL_CHUNK // max(classes, 1))
+    return rows.replace(where=where), integer("chunk_size", chunk_size, 1)

@@ -10,7 +10,7 @@ from .generic import GenericBackend
 from .numpy import NUMPY
 
 _NUMPY_TYPES = (np.ndarray, np.generic)
-_BUILT_IN_TYPES = frozenset((list, tuple, int, float))
+_BUILT_IN_TYPES = (list, tuple, int, float)
 
 
 def backend_of(value: Any) -> GenericBackend | None:
@@ -46,6 +46,8 @@ def backend_of(value: Any) -> GenericBackend | None:
 
 def backend_of_generator(value: Any) -> GenericBackend | None:
     """The backend of a stateful random generator, or None for anything else."""
+    if _is_instance(value, "torch", "Tensor"):  # torch.compile cannot ask if it is a Generator.
+        return None
     if _is_instance(value, "numpy.random", "Generator"):
         return NUMPY
     if _is_instance(value, "torch", "Generator"):

@@ -8,7 +8,7 @@ from .errors import nan_where, number, reject
 from .protocols import Backend, Rows
 from .types import Array, Axes, DType, PerRow, Shape
 
-LARGEST = sys.float_info.max
+SMALLEST, LARGEST = sys.float_info.min, sys.float_info.max
 
 
 class FloatLimits(NamedTuple):
@@ -17,7 +17,7 @@ class FloatLimits(NamedTuple):
 
 
 _SINGLE = FloatLimits(2.0**-126, (2 - 2.0**-23) * 2.0**127)
-_DOUBLE = FloatLimits(2.0**-1022, LARGEST)
+_DOUBLE = FloatLimits(SMALLEST, LARGEST)
 
 
 def limits(backend: Backend, dtype: DType) -> FloatLimits:
@@ -48,7 +48,7 @@ def align(rows: Rows) -> Rows:
     rows = Rows(backend, as_float(backend, x), one_axis(rows.axis, x.shape), temperature, where)
     if temperature is None or isinstance(temperature, float):
         return rows
-    return rows._replace(temperature=bounded(rows, "temperature", temperature))
+    return rows.replace(temperature=bounded(rows, "temperature", temperature))
 
 
 def one_axis(axis: Any, shape: Shape) -> int:

@@ -71,7 +71,7 @@ class Call(NamedTuple):
         if "temperature" in inputs:  # A gradient operation gives one value a row.
             shape = self.op.results["grad_temperature"].shape(operands, self.axis)
             inputs["temperature"] = backend.xp.broadcast_to(inputs["temperature"], shape)
-        found = pullback(lambda moved: primal.define(backend, operands | moved), inputs, given)
+        found = pullback(lambda moved: primal.define(backend, {**operands, **moved}), inputs, given)
         return {"grad_" + name: found[name] for name in inputs}
 
 

@@ -15,6 +15,11 @@ T = TypeVar("T")
 settings = threading.local()
 
 
+def as_dict(record: NamedTuple) -> dict[str, Any]:
+    """`_asdict`, which torch.compile cannot trace in PyTorch 2.7."""
+    return {name: record[at] for at, name in enumerate(type(record)._fields)}
+
+
 class Rows(NamedTuple):
     """Logits, with what shapes their distribution.
 
@@ -27,6 +32,9 @@ class Rows(NamedTuple):
     axis: Any
     temperature: PerRow | None
     where: Array | None
+
+    def replace(self, **changes: Any) -> Rows:
+        return Rows(**{**as_dict(self), **changes})
 
     def map(self, function: Callable[[Array], Array], axis: int | None = None) -> Rows:
         """Move, slice or detach all of the arrays."""

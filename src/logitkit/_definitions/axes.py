@@ -18,7 +18,7 @@ def softmax(rows: Rows, log: bool, dtype: DType | None) -> Array:
         return restore(softmax(rows, log, dtype))
     backend = rows.backend
     if dtype is not None and backend.dtypes.compute(dtype) == backend.xp.float64:
-        rows = rows._replace(x=cast(backend, rows.x, dtype))
+        rows = rows.replace(x=cast(backend, rows.x, dtype))
     rows = align(rows)
     if dtype is None or dtype == rows.x.dtype:
         return backend.apply(LOG_SOFTMAX if log else SOFTMAX, rows)["output"]
@@ -60,11 +60,11 @@ def _merge_axes(rows: Rows) -> tuple[Rows, Callable[[Array], Array], Callable[[A
     backend, xp, shape = rows.backend, rows.backend.xp, tuple(rows.x.shape)
     axes = many_axes(rows.axis, shape)
     if len(axes) == 1:
-        return rows._replace(axis=axes[0]), _unchanged, _unchanged
+        return rows.replace(axis=axes[0]), _unchanged, _unchanged
     if rows.temperature is not None and not isinstance(rows.temperature, float):
-        rows = rows._replace(temperature=per_row("temperature", rows.temperature, shape, axes))
+        rows = rows.replace(temperature=per_row("temperature", rows.temperature, shape, axes))
     if axes and 0 not in shape and backend.is_split(rows.x):
-        return rows._replace(backend=backend.across(axes), axis=axes[-1]), _unchanged, _unchanged
+        return rows.replace(backend=backend.across(axes), axis=axes[-1]), _unchanged, _unchanged
     order = tuple(axis for axis in range(len(shape)) if axis not in axes) + axes
     kept = len(shape) - len(axes)
 
@@ -77,7 +77,7 @@ def _merge_axes(rows: Rows) -> tuple[Rows, Callable[[Array], Array], Callable[[A
         return xp.permute_dims(split, tuple(order.index(axis) for axis in range(len(shape))))
 
     if rows.where is not None:
-        rows = rows._replace(where=xp.broadcast_to(rows.where, shape))
+        rows = rows.replace(where=xp.broadcast_to(rows.where, shape))
     return rows.map(merge, kept), merge, restore
 
 

@@ -28,10 +28,10 @@ def binary_cross_entropy(
 ) -> Array:
     backend, xp = rows.backend, rows.backend.xp
     if rows.x.ndim == 0:  # An operation needs an axis.
-        one = rows._replace(x=xp.reshape(rows.x, (1,))), xp.reshape(targets, (1,))
+        one = rows.replace(x=xp.reshape(rows.x, (1,))), xp.reshape(targets, (1,))
         return xp.reshape(binary_cross_entropy(*one, reduction, sample_weight, pos_weight), ())
     # With the axis past the last, an error names an entry as its row.
-    entries = rows._replace(x=as_float(backend, rows.x), axis=rows.x.ndim)
+    entries = rows.replace(x=as_float(backend, rows.x), axis=rows.x.ndim)
     x, dtype = entries.x, backend.dtypes.compute(entries.x.dtype)
     targets = targets if targets.dtype == x.dtype else cast(backend, targets, dtype)
     if reduction == "mean":
@@ -45,7 +45,7 @@ def binary_cross_entropy(
     name = "output" if reduction == "none" else "row_loss"
     operands = {"weights": weights, "class_weight": _checked(entries, "pos_weight", pos_weight)}
     found = backend.apply(
-        BINARY_LOSS, entries._replace(axis=axis), (name,), targets=targets, **operands
+        BINARY_LOSS, entries.replace(axis=axis), (name,), targets=targets, **operands
     )
     result = found[name] if reduction == "none" else backend.reduce.total(found[name])
 

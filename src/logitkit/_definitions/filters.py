@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._core.alignment import align, as_array, bounded, cast, per_row
 from .._core.errors import may_hold, nan_where, reject
 from .._core.operation import Operation, Result
-from .._core.protocols import Backend, Rows
+from .._core.protocols import Backend, Rows, as_dict
 from .._core.types import Array, Arrays, Names, PerRow
 from .shift import is_saturated, live_logits, logit_gradients, shift, split_temperature
 from .softmax import GRADIENTS
@@ -67,7 +67,7 @@ def invalidate(rows: Rows, bad: Array | None) -> Rows:
         return rows
     temperature = 1.0 if rows.temperature is None else rows.temperature
     temperature = as_array(rows, temperature, rows.backend.dtypes.compute(rows.x.dtype))
-    return rows._replace(temperature=nan_where(rows.backend, bad, temperature))
+    return rows.replace(temperature=nan_where(rows.backend, bad, temperature))
 
 
 def filtered(
@@ -130,7 +130,7 @@ def filtered_grad(
 
 
 def _present(filters: Filters) -> dict[str, Any]:
-    return {name: value for name, value in filters._asdict().items() if value is not None}
+    return {name: value for name, value in as_dict(filters).items() if value is not None}
 
 
 def kept(rows: Rows, filters: Filters) -> Array | None:
@@ -159,7 +159,7 @@ def keep_within(rows: Rows, filters: Filters, boundary: Boundary) -> Array:
             return value
         return backend.reduce.move_axis(backend.stop_gradient(value), axis, -1)
 
-    rows = rows._replace(x=live_logits(rows), where=None).map(last, rows.x.ndim - 1)
+    rows = rows.replace(x=live_logits(rows), where=None).map(last, rows.x.ndim - 1)
     filters = Filters(*[last(value) for value in filters])
     keep = None
     if filters.top_k is not None or filters.top_p is not None:
@@ -207,7 +207,7 @@ def sorted_boundary(rows: Rows, filters: Filters) -> tuple[Array, Array]:
     within = backend.reduce.positions(ranked, rows.axis) < entry_limit(rows, top_k)
     if filters.top_p is not None:
         wide = backend.dtypes.widest_float(ranked)
-        masses = xp.exp(shift(rows._replace(x=xp.astype(ranked, wide)))[0])
+        masses = xp.exp(shift(rows.replace(x=xp.astype(ranked, wide)))[0])
         if top_k is not None:
             masses = xp.where(within, masses, 0.0)
         top_p = as_array(rows, filters.top_p, wide)

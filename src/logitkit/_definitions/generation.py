@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .._core.alignment import LARGEST, align, as_array, bounded, cast, fits, limits, per_row
 from .._core.errors import known_finite, may_hold, nan_where
 from .._core.operation import LIKE_X, Operation, Result
-from .._core.protocols import Rows
+from .._core.protocols import Rows, as_dict
 from .._core.types import Array, Arrays, Names, Operands, PerRow
 from .filters import KEEP_MASK
 from .losses import check_labels, require_classes
@@ -47,7 +47,7 @@ def top_log_probs(rows: Rows, k: int) -> tuple[Array, Array]:
     if k == 0 or 0 in tuple(rows.x.shape):
         empty = live_logits(rows)[(slice(None),) * rows.axis + (slice(0, k), ...)]
         return empty, backend.xp.zeros_like(empty, dtype=backend.dtypes.index(empty))
-    indices = backend.apply(TOP_K, rows._replace(temperature=None), k=k)["indices"]
+    indices = backend.apply(TOP_K, rows.replace(temperature=None), k=k)["indices"]
     return backend.apply(PICK, rows, tokens=indices, ignore_index=SKIP)["log_probs"], indices
 
 
@@ -56,7 +56,7 @@ def apply_penalties(rows: Rows, tokens: Array, penalties: Penalties, ignore_inde
     backend, tokens = rows.backend, _along_rows(rows, "tokens", tokens)
     operands: Operands = {}
     tiny = limits(backend, rows.x.dtype).tiny
-    for name, value in penalties._asdict().items():
+    for name, value in as_dict(penalties).items():
         least = tiny if name == "repetition" else -LARGEST
         operands[name] = value if isinstance(value, float) else bounded(rows, name, value, least)
     result = backend.apply(PENALISE, rows, tokens=tokens, ignore_index=ignore_index, **operands)
@@ -96,12 +96,12 @@ def pick(rows: Rows, want: Names, *, tokens: Array, ignore_index: int) -> Arrays
         log_p = backend.apply(LOG_SOFTMAX if unrounded else WIDE_LOG_SOFTMAX, rows)["output"]
         log_p = backend.reduce.pick(log_p, indices, axis)
     else:
-        picked = rows._replace(x=backend.reduce.pick(rows.x, indices, axis))
+        picked = rows.replace(x=backend.reduce.pick(rows.x, indices, axis))
         if rows.where is not None:
             where = backend.reduce.pick(xp.broadcast_to(rows.where, rows.x.shape), indices, axis)
-            picked = picked._replace(where=where)
+            picked = picked.replace(where=where)
         log_p = shift_by(rows, live_logits(picked), row_max) - xp.log1p(sum_exp_m1)
-    return results | {"log_probs": xp.where(counts, nan_where(backend, invalid, log_p), 0.0)}
+    return {**results, "log_probs": xp.where(counts, nan_where(backend, invalid, log_p), 0.0)}
 
 
 def pick_grad(
@@ -129,7 +129,7 @@ def _listed(rows: Rows, tokens: Array, ignore_index: int) -> tuple[Rows, Array, 
     # A row with no token at all may hold anything.
     if tokens.shape[rows.axis] == 0 or may_hold(backend, ~counts):
         used = backend.reduce.any(counts, rows.axis)
-        rows = rows._replace(where=used if rows.where is None else rows.where & used)
+        rows = rows.replace(where=used if rows.where is None else rows.where & used)
     invalid = backend.reduce.any(outside & counts, rows.axis)
     return rows, backend.xp.where(outside, 0, tokens), counts, invalid
 
@@ -138,7 +138,7 @@ def top_k(rows: Rows, want: Names, *, k: int) -> Arrays:
     """The indices of the `k` largest in order: the lower first among equals, and the dead last."""
     backend, xp, length = rows.backend, rows.backend.xp, rows.x.shape[rows.axis]
     rows = rows.map(lambda a: backend.reduce.move_axis(backend.stop_gradient(a), rows.axis, -1))
-    axis, rows = rows.axis, rows._replace(axis=rows.x.ndim - 1)
+    axis, rows = rows.axis, rows.replace(axis=rows.x.ndim - 1)
     x = live_logits(rows)
     keep = x > -inf
     if k < length:

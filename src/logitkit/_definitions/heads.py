@@ -58,7 +58,7 @@ def forward(task: Task, backend: Backend, operands: Operands, want: Names, outpu
     moving = tuple([name[len("unit_") :] for name in want if name.startswith("unit_")])
     results = tuple([name for name in want if not name.startswith("unit_")])
     if backend.is_split(operands["x"]) and backend.differentiating(*operands.values()):
-        operands = operands | _widened(task, backend, operands)
+        operands = {**operands, **_widened(task, backend, operands)}
     found = _by_tokens(task, backend, operands, results, moving, output)
     return {name.replace("grad_", "unit_"): array for name, array in found.items()}
 
@@ -78,19 +78,21 @@ def _by_tokens(
     projectors = [backend.reduce.projector() for _ in task.heads]
 
     def step(sums: Arrays, chunk: Arrays) -> tuple[Arrays, Arrays]:
-        tile = _without_skipped(task, backend, operands | chunk)
+        tile = _without_skipped(task, backend, {**operands, **chunk})
         rows, tile, tanhs = _project(task, backend, tile, projectors)
         results = task.score(rows, tile, (*want, "saved") if moving else want) if want else {}
         own = {name: results[name] for name in want}
         if moving and early is not None:
-            tile |= {"saved": results["saved"], "grad_" + early: backend.xp.ones_like(own[early])}
+            tile.update(
+                {"saved": results["saved"], "grad_" + early: backend.xp.ones_like(own[early])}
+            )
         found = _back_project(task, rows, tile, tanhs, moving, sums) if moving else {}
-        return {name: found.pop(name) for name in sums}, own | found
+        return {name: found.pop(name) for name in sums}, {**own, **found}
 
     per_token = {n: a for n, a in operands.items() if n not in SHARED and a is not None}
     sums = _zeros(backend, operands, [name for name in moving if name in SHARED])
     sums, joined = backend.scan(step, sums, per_token, operands["chunk_size"])
-    return sums | joined
+    return {**sums, **joined}
 
 
 def _by_classes(task: Task, backend: Backend, operands: Operands, moving: Names) -> Arrays:
@@ -104,7 +106,7 @@ def _by_classes(task: Task, backend: Backend, operands: Operands, moving: Names)
         per_class["where"] = xp.permute_dims(where, (1, 0))
 
     def step(sums: Arrays, block: Arrays) -> tuple[Arrays, Arrays]:
-        tile = operands | block | {"labels": labels - block["classes"][0]}
+        tile = {**operands, **block, "labels": labels - block["classes"][:1, None]}
         if "where" in block:
             tile["where"] = xp.permute_dims(block["where"], (1, 0))
         rows, tile, tanhs = _project(task, backend, tile, projectors)
@@ -114,7 +116,7 @@ def _by_classes(task: Task, backend: Backend, operands: Operands, moving: Names)
     size = max(1, min(_WIDEST_BLOCK, operands["chunk_size"] * classes // tokens))
     sums = _zeros(backend, operands, [name for name in moving if name not in _BY_CLASS])
     sums, joined = backend.scan(step, sums, per_class, size)
-    return sums | joined
+    return {**sums, **joined}
 
 
 def _project(
@@ -141,9 +143,9 @@ def _project(
         tanhs.append(tanh)
     where = tile["where"]
     if tile.get("mask_of_token") is not None:
-        where = xp.take(where, tile["mask_of_token"][:, 0], axis=0)
+        where = xp.take(where, backend.reduce.squeeze(tile["mask_of_token"], 1), axis=0)
     rows = Rows(backend, logits.pop("x"), 1, tile["temperature"], where)
-    return rows, tile | logits, tanhs
+    return rows, {**tile, **logits}, tanhs
 
 
 def _back_project(
@@ -191,7 +193,10 @@ def _without_skipped(task: Task, backend: Backend, tile: Operands) -> Operands:
     skipped = tile["labels"] == SKIP
     if not may_hold(backend, skipped):
         return tile
-    return tile | {h.hidden: backend.xp.where(skipped, 0.0, tile[h.hidden]) for h in task.heads}
+    return {
+        **tile,
+        **{h.hidden: backend.xp.where(skipped, 0.0, tile[h.hidden]) for h in task.heads},
+    }
 
 
 def _zeros(backend: Backend, operands: Operands, names: list[str]) -> Arrays:

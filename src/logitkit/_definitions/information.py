@@ -50,7 +50,7 @@ def kl_divergence(rows: Rows, q: Array) -> Array:
     if dtypes[0] != dtypes[1]:
         pair = [cast(backend, logits, xp.float64) for logits in pair]
     p, q = pair if tuple(q.shape) == tuple(rows.x.shape) else xp.broadcast_arrays(*pair)
-    rows = align(rows._replace(x=p))
+    rows = align(rows.replace(x=p))
     return backend.reduce.squeeze(backend.apply(KL, rows, q=q)["kl"], rows.axis)
 
 
@@ -80,7 +80,7 @@ class _Entries(NamedTuple):
 
 def kl(rows: Rows, want: Names, *, q: Array) -> Arrays:
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
-    both = rows, rows._replace(x=q)
+    both = rows, rows.replace(x=q)
     p_side, q_side = [_summarise(side.map(backend.stop_gradient)) for side in both]
     offset = xp.log1p(q_side.sum_exp_m1) - xp.log1p(p_side.sum_exp_m1)
     entries = _compare(p_side, q_side, offset)
@@ -184,7 +184,7 @@ def kl_grad(rows: Rows, want: Names, *, q: Array, stats: Array, grad_kl: Array) 
         row_max = xp.where(xp.isnan(value), nan, xp.where(still, -inf, side.row_max))
         return logit_gradients(side.rows, want, row_max, side.shifted, gradient * grad_kl)
 
-    p_side, q_side = restored(rows, p_max, p_sum), restored(rows._replace(x=q), q_max, q_sum)
+    p_side, q_side = restored(rows, p_max, p_sum), restored(rows.replace(x=q), q_max, q_sum)
     p, q, near, small, p_times_r = _compare(p_side, q_side, offset)
     results: Arrays = {}
     if want != ("grad_q",):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._core.alignment import align, as_array, as_float, cast, limits, per_row, within
 from .._core.errors import may_hold, nan_where, reject
 from .._core.operation import PER_ROW, Operation, Result
-from .._core.protocols import Backend, Rows
+from .._core.protocols import Backend, Rows, as_dict
 from .._core.types import Array, Arrays, Names, Operands, PerRow
 from . import heads, losses
 from .heads import P_HEAD, Q_HEAD, Head, Task
@@ -41,7 +41,7 @@ def linear_cross_entropy(
     weights = losses.label_weights(rows, targets, counts, options)
     if weights.of_mean is not None and options.class_weight is not None:
         operands["class_weight"] = rows.backend.xp.reshape(options.class_weight, (-1,))
-    per_token = {"labels": _labels(rows, "targets", targets, counts), **weights._asdict()}
+    per_token = {"labels": _labels(rows, "targets", targets, counts), **as_dict(weights)}
     if options.reduction == "none":
         return _apply(LINEAR_LOSSES, ("loss",), rows, operands, per_token)["loss"]
     return _apply(LINEAR_TOTAL, ("total",), rows, operands, per_token)["total"]
@@ -85,7 +85,7 @@ def _prepare(given: Rows, layers: dict[Head, Layer], chunk_size: int) -> tuple[R
     """Rows that stand in for the logits, with their shape, dtype and device; and the layers."""
     backend, xp = given.backend, given.backend.xp
     arrays = {
-        head: [None if array is None else as_float(backend, array) for array in layer[:3]]
+        head: [None if array is None else as_float(backend, array) for array in tuple(layer)[:3]]
         for head, layer in layers.items()
     }
     dtypes = [
@@ -95,7 +95,7 @@ def _prepare(given: Rows, layers: dict[Head, Layer], chunk_size: int) -> tuple[R
     if backend.dtypes.compute(dtypes[0]) != backend.dtypes.compute(dtypes[-1]):
         dtypes = [xp.float64] * len(dtypes)
     shape = (*given.x.shape[:-1], layers[P_HEAD].weight.shape[0])
-    rows = align(given._replace(x=xp.broadcast_to(backend.scalar(0.0, dtypes[0], given.x), shape)))
+    rows = align(given.replace(x=xp.broadcast_to(backend.scalar(0.0, dtypes[0], given.x), shape)))
 
     operands: Operands = {"chunk_size": chunk_size}
     for (head, layer), dtype in zip(layers.items(), dtypes, strict=True):
@@ -144,7 +144,7 @@ def _apply(op: Operation, want: Names, rows: Rows, operands: Operands, given: Op
     """Lay the tokens along one axis, run `op` on them, and give its results the batch shape."""
     backend, xp, batch = rows.backend, rows.backend.xp, tuple(rows.x.shape[:-1])
     tokens, dtype = math.prod(batch), backend.dtypes.compute(rows.x.dtype)
-    masks, given = rows.where, given | {"temperature": rows.temperature}
+    masks, given = rows.where, {**given, "temperature": rows.temperature}
     if masks is not None:
         # Tokens that share a mask point to it: broadcast, it could be as large as the logits.
         mask_batch = tuple(masks.shape[:-1])
@@ -161,7 +161,7 @@ def _apply(op: Operation, want: Names, rows: Rows, operands: Operands, given: Op
         if name in operands:
             columns[name] = xp.reshape(operands[name], (tokens, operands[name].shape[-1]))
     columns, restore = _drop_skipped(backend, columns)
-    operands = operands | columns
+    operands = {**operands, **columns}
     flat = Rows(backend, operands.pop("x"), 1, operands.pop("temperature", None), masks)
     if op is not LINEAR_TOTAL and _keeps_logits(flat, operands):
         found = op.definition(flat, want, **operands)
@@ -184,7 +184,7 @@ def _keeps_logits(rows: Rows, operands: Operands) -> bool:
 
 def _drop_skipped(backend: Backend, columns: Arrays) -> tuple[Arrays, Callable[[Array], Array]]:
     """Where it takes no sync, project only the tokens that count. Also return what undoes that."""
-    xp, skipped = backend.xp, columns["labels"][:, 0] == SKIP
+    xp, skipped = backend.xp, backend.reduce.squeeze(columns["labels"], 1) == SKIP
     if not backend.is_concrete_on_cpu(skipped) or not may_hold(backend, skipped):
         return columns, lambda results: results
     order = xp.argsort(xp.astype(skipped, xp.int8), stable=True)
@@ -210,7 +210,7 @@ def _score(rows: Rows, tile: Operands, want: Names) -> Arrays:
         more += ("stats", "mean_shifted") if more else ("stats",)
         more += () if weights.of_mean is None else ("mean_stats",)
     scores = losses.loss_scores(rows, weights, more, tile["labels"], SKIP, _class_weight(tile))
-    results = scores | {"loss": losses.weighted_losses(backend, scores, weights)[0]}
+    results = {**scores, "loss": losses.weighted_losses(backend, scores, weights)[0]}
     if "saved" in want:
         zero = xp.zeros_like(scores["log_prob"])
         saved = [[scores[n]] if n in scores else [zero] * size for n, size in _SAVED.items()]
@@ -235,10 +235,10 @@ def _score_gradient(rows: Rows, tile: Operands, want: Names) -> Arrays:
             of_square = 2 * g * tile["of_square"] * logsumexp
     if rows.temperature is None:
         given["grad_logsumexp"] = of_square
-    given |= {"labels": tile["labels"], "class_weight": _class_weight(tile)}
+    given.update({"labels": tile["labels"], "class_weight": _class_weight(tile)})
     gradients = backend.apply(SCORE_GRAD, rows, want, **saved, **given)
     if rows.temperature is not None and of_square is not None and "grad_x" in want:
-        plain = rows._replace(temperature=None)
+        plain = rows.replace(temperature=None)
         more = backend.apply(SCORE_GRAD, plain, stats=untempered, grad_logsumexp=of_square)
         gradients["grad_x"] = gradients["grad_x"] + more["grad_x"]
     return gradients
@@ -269,7 +269,7 @@ _COMPARING = Task((P_HEAD, Q_HEAD), _kl, _kl_gradient)
 
 
 def _operands(rows: Rows, operands: Operands) -> Operands:
-    return operands | {"x": rows.x, "temperature": rows.temperature, "where": rows.where}
+    return {**operands, "x": rows.x, "temperature": rows.temperature, "where": rows.where}
 
 
 def linear_score(rows: Rows, want: Names, **operands: Any) -> Arrays:

@@ -103,10 +103,10 @@ def _of_probabilities(rows: Rows, targets: Array, options: LossOptions) -> Array
         bad = reject(rows, off, "the sum of targets", total, "1, within 0.01")
         bad = either(bad, reject(rows, least < 0, "an entry of targets", least, "at least 0"))
     if options.z_loss is not None and rows.temperature is not None:
-        scores |= _untempered(rows, _row_labels(rows, total != 0), SKIP)
+        scores.update(_untempered(rows, _row_labels(rows, total != 0), SKIP))
     row_weight = scores.get("target_weight", total)
     weights = term_weights(rows, options, None, row_weight)
-    losses, _ = weighted_losses(backend, scores | {"log_prob": scores["target_log_prob"]}, weights)
+    losses, _ = weighted_losses(backend, {**scores, "log_prob": scores["target_log_prob"]}, weights)
     return reduced(rows, options, nan_where(backend, bad, losses))
 
 
@@ -135,7 +135,7 @@ def loss_scores(
 
 def _untempered(rows: Rows, labels: Array, ignore_index: int, more: Names = ()) -> Arrays:
     """The z-loss sees no temperature."""
-    plain = rows._replace(temperature=None)
+    plain = rows.replace(temperature=None)
     return rows.backend.apply(
         SCORE, plain, ("logsumexp", *more), labels=labels, ignore_index=ignore_index
     )

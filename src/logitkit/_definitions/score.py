@@ -85,10 +85,10 @@ def score(
         count = backend.reduce.sum(live, axis)
         share = 1 / xp.where(count == 0, 1.0, count)
         even = live * share if class_weight is None else live * share * class_weight
-        scores |= _weighted_log_prob(rows, want, "mean", shifted, log_total, even, share)
+        scores.update(_weighted_log_prob(rows, want, "mean", shifted, log_total, even, share))
     if "target_log_prob" in want:
         share = xp.ones_like(log_total)
-        scores |= _weighted_log_prob(rows, want, "target", shifted, log_total, weights, share)
+        scores.update(_weighted_log_prob(rows, want, "target", shifted, log_total, weights, share))
 
     def unless_skipped(values: Array) -> Array:
         return values if skipped is None else xp.where(skipped, 0.0, values)
@@ -229,7 +229,7 @@ def label_loss(rows: Rows, want: Names, *, labels: Array, ignore_index: int, mea
     if mean:
         counts = xp.astype(differs(backend, labels, ignore_index), total.dtype)
         count = xp.maximum(backend.reduce.total(counts), count)
-    return results | {"loss": 0 - total / count, "factor": -1 / count}
+    return {**results, "loss": 0 - total / count, "factor": -1 / count}
 
 
 def label_loss_grad(

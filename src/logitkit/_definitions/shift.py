@@ -161,6 +161,8 @@ def constant_at(backend: Backend, value: float, array: Array) -> Array:
 def finite_part(rows: Rows, shifted: Array) -> Array:
     """Shifted logits that are safe to multiply by their probabilities, as 0 * -inf is not."""
     backend = rows.backend
+    if backend.differentiating(shifted):  # A DTensor has no gradient of maximum in PyTorch 2.7.
+        return backend.xp.where(shifted < _NEGLIGIBLE, _NEGLIGIBLE, shifted)
     return backend.xp.maximum(shifted, backend.scalar(_NEGLIGIBLE, shifted.dtype, shifted))
 
 

@@ -12,7 +12,7 @@ def weighted_logsumexp(rows: Rows, want: Names, *, weights: Array) -> Arrays:
     """log|sum(w exp(x))| and the sign of that sum."""
     backend, xp = rows.backend, rows.backend.xp
     x, shown = live_logits(rows), weights != 0
-    shifted, row_max = shift(rows._replace(x=x, where=shown), moving_max=True)
+    shifted, row_max = shift(rows.replace(x=x, where=shown), moving_max=True)
     weights, exps = xp.where(x == -inf, 0.0, weights), xp.exp(shifted)
     if backend.differentiating(weights):
         # A weight of 0 still has the gradient exp(x) / sum, where that is a number.
@@ -31,7 +31,7 @@ def weighted_logsumexp(rows: Rows, want: Names, *, weights: Array) -> Arrays:
         "logsumexp": xp.where(total == 0, vanishes, row_max + log_total),
         "sign": xp.where(xp.isnan(total), nan, sign),
     }
-    return results | {"stats": pack(rows, row_max, total)} if "stats" in want else results
+    return {**results, "stats": pack(rows, row_max, total)} if "stats" in want else results
 
 
 def weighted_logsumexp_grad(

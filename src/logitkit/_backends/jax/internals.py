@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-import jax.extend.core
+from jax._src.core import find_top_trace  # Its public home differs from version to version.
 from jax.experimental.xla_metadata import set_xla_metadata
 
 _RUN_AT_ONCE = ("EvalTrace", "JVPTrace", "LinearizeTrace")
@@ -20,7 +20,7 @@ def separate_traces() -> AbstractContextManager[Any]:
 
 def is_tracing() -> bool:
     """Whether a Python value that is made now will be used for many runs, or a whole batch."""
-    trace: Any = jax.extend.core.find_top_trace(())
+    trace: Any = find_top_trace(())
     while trace is not None:
         if type(trace).__name__ not in _RUN_AT_ONCE:
             return True

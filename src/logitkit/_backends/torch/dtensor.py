@@ -88,7 +88,7 @@ class DTensorBackend(TorchBackend):
 
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         rows = arguments[0]
-        return definition(rows._replace(x=_place(rows.x, _layout(rows.x))), *arguments[1:])
+        return definition(rows.replace(x=_place(rows.x, _layout(rows.x))), *arguments[1:])
 
     def dispatch(self, call: Call, operands: Operands) -> Arrays:
         """Where rows are whole, or must be, each rank runs the operation on its own."""
@@ -161,9 +161,9 @@ class DTensorBackend(TorchBackend):
                 f"{like.device_mesh}"
             )
         if name in ("weight", "p_weight", "q_weight"):  # A head's weight is never gathered.
-            return array.redistribute(placements=_layout(array))
+            return _place_with_gradient(array, _layout(array))
         if array.shape == like.shape:
-            return array.redistribute(placements=_layout(like))
+            return _place_with_gradient(array, _layout(like))
 
         def agrees(ours: Any, theirs: Any) -> bool:
             if not (isinstance(ours, Shard) and isinstance(theirs, Shard)):
@@ -173,8 +173,7 @@ class DTensorBackend(TorchBackend):
             return certain and size == like.shape[theirs.dim]
 
         pairs = zip(array.placements, _layout(like), strict=True)
-        # Even when it moves nothing, this gives the gradient the argument's own placements.
-        return array.redistribute(placements=[p if agrees(p, x) else Replicate() for p, x in pairs])
+        return _place_with_gradient(array, [p if agrees(p, x) else Replicate() for p, x in pairs])
 
     def scalar(self, value: float, dtype: DType, like: Array) -> Array:
         return _replicated(super().scalar(value, dtype, like), like)
@@ -195,6 +194,18 @@ def _place(tensor: Any, placements: Sequence[Placement]) -> Any:
     return tensor.redistribute(placements=placements)
 
 
+def _place_with_gradient(tensor: Any, placements: Sequence[Placement]) -> Any:
+    """Also give its gradient these placements, which adds up the ranks' shares of that.
+
+    `redistribute` alone leaves them unsummed in PyTorch 2.10, and fails in 2.7 if nothing moves.
+    """
+    placed = _place(tensor, placements)
+    if not placed.requires_grad:
+        return placed
+    local, mesh = placed.to_local(), placed.device_mesh
+    return DTensor.from_local(local, mesh, placements, shape=placed.shape, stride=placed.stride())
+
+
 def _replicated(tensor: Any, like: Any) -> Any:
     return DTensor.from_local(tensor, like.device_mesh)
 
@@ -210,7 +221,7 @@ def _all_reduce(local: Any, like: Any, axis: int, operation: str) -> Any:
     """Combine the ranks' reductions of `like` along `axis`."""
     pending = [Partial(operation) if p.is_shard(axis) else p for p in like.placements]
     reduced = _joined(local, like, pending, (*like.shape[:axis], 1, *like.shape[axis + 1 :]))
-    return _place(reduced, _layout(reduced))
+    return _place_with_gradient(reduced, _layout(reduced))
 
 
 DTENSOR = DTensorBackend(TORCH.xp, "torch")

@@ -80,6 +80,8 @@ def cuda_stream(device: int) -> int:
 
 def is_static(size: int) -> bool:
     """Whether a size has one value. Dynamo passes a symbolic one off as an int."""
-    from torch.fx.experimental.symbolic_shapes import has_static_value
+    from torch.fx.experimental import symbolic_shapes
 
-    return has_static_value(size)
+    if hasattr(symbolic_shapes, "has_static_value"):
+        return symbolic_shapes.has_static_value(size)
+    return isinstance(size, int) and not _is_compiling()  # PyTorch 2.7 cannot tell.

@@ -23,7 +23,9 @@ class JaggedBackend(TorchBackend):
 
         if call.axis > 1:
             flat = {name: _values(tensor, lengths) for name, tensor in tensors.items()}
-            results: Any = TORCH.dispatch(call._replace(axis=call.axis - 1), operands | flat)
+            results: Any = TORCH.dispatch(
+                Call(call.op, call.axis - 1, call.want, call.primal), {**operands, **flat}
+            )
             return {name: nested(result) for name, result in results.items()}
 
         # Along the jagged axis, the padding of the shorter rows is dead.
@@ -34,7 +36,7 @@ class JaggedBackend(TorchBackend):
                 fill = -math.inf if name in ("x", "q") else 0
                 padded = tensor.values().new_full(shape, fill)
                 tensors[name] = padded.index_put((present,), tensor.values())
-        results = TORCH.dispatch(call, operands | tensors)
+        results = TORCH.dispatch(call, {**operands, **tensors})
         return {
             name: nested(result[present]) if call.op.results[name].size == "x" else result
             for name, result in results.items()
