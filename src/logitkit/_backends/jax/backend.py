@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 
@@ -146,7 +145,7 @@ class JaxBackend(GenericBackend):
         # Adding this broadcasts the words, along vmap's axes too, which the primitive needs.
         zeros = sum(word & 0 for word in words)
         unsigned = [(word + zeros).astype(jnp.uint32) for word in words]
-        a, b = jax.extend.random.threefry2x32_p.bind(*unsigned)
+        a, b = internals.threefry2x32(*unsigned)
         return a.astype(jnp.int32), b.astype(jnp.int32)
 
 

@@ -1,11 +1,18 @@
 """Every use of JAX's private or experimental names. `tests/test_jax_internals.py` checks each."""
 
+import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src.core import find_top_trace  # Its public home differs from version to version.
+
+# Not from `jax.extend`, whose import makes JAX 0.12 trace every jitted function again.
+from jax._src.core import Primitive as Primitive
+from jax._src.core import find_top_trace
 from jax.experimental.xla_metadata import set_xla_metadata
+
+_THREEFRY = sys.modules.get("jax._src.random.threefry2x32") or sys.modules["jax._src.prng"]
+threefry2x32 = _THREEFRY.threefry2x32_p.bind
 
 _RUN_AT_ONCE = ("EvalTrace", "JVPTrace", "LinearizeTrace")
 

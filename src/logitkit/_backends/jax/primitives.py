@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ..._core.call import Call, sum_to_shape
 from ..._core.types import Arrays, Names, Operands
 from . import internals
+from .internals import Primitive
 
 _OPERATION, _TANGENT = Primitive("logitkit"), Primitive("logitkit_tangent")
 _OPERATION.multiple_results = _TANGENT.multiple_results = True
