@@ -85,8 +85,8 @@ def _prepare(given: Rows, layers: dict[Head, Layer], chunk_size: int) -> tuple[R
     """Rows that stand in for the logits, with their shape, dtype and device; and the layers."""
     backend, xp = given.backend, given.backend.xp
     arrays = {
-        head: [None if array is None else as_float(backend, array) for array in tuple(layer)[:3]]
-        for head, layer in layers.items()
+        head: [None if a is None else as_float(backend, a) for a in (of.hidden, of.weight, of.bias)]
+        for head, of in layers.items()
     }
     dtypes = [
         backend.dtypes.of_product(given.x, *[a.dtype for a in layer if a is not None])
