@@ -136,13 +136,15 @@ class GenericReductions:
         return self.running_sum(self.backend.xp.astype(flags, count.dtype)) <= count
 
     def histogram(self, indices: Array, length: int, dtype: DType) -> Array:
-        """The standard has no scatter, so search the sorted indices for each bin's edges."""
-        backend, xp, batch = self.backend, self.backend.xp, tuple(indices.shape[:-1])
-        count = int(np.prod(batch))
-        starts = xp.reshape(backend.arange(count, indices.dtype, indices), (*batch, 1)) * length
-        ranked = xp.sort(xp.reshape(indices + starts, (-1,)))
-        edges = xp.searchsorted(ranked, backend.arange(count * length + 1, indices.dtype, indices))
-        return xp.astype(xp.reshape(edges[1:] - edges[:-1], (*batch, length)), dtype)
+        """The standard has no scatter, so bisect each row's sorted indices for the bins' edges."""
+        xp, axis, count = self.backend.xp, indices.ndim - 1, indices.shape[-1]
+        ranked = xp.sort(indices, axis=axis)
+        edges = self.backend.arange(length + 1, indices.dtype, indices)
+        below = xp.broadcast_to(xp.zeros_like(edges), (*indices.shape[:-1], length + 1))
+        for power in reversed(range(count.bit_length())):
+            more = xp.where(below + 2**power < count, below + 2**power, count)
+            below = xp.where(self.pick(ranked, more - 1, axis) < edges, more, below)
+        return xp.astype(below[..., 1:] - below[..., :-1], dtype)
 
     def projector(self) -> Callable[[Array, Array], Array]:
         xp = self.backend.xp

@@ -65,6 +65,11 @@ class _Reductions(GenericReductions):
         same = source % array.ndim == destination % array.ndim
         return array if same else super().move_axis(array, source, destination)
 
+    def histogram(self, indices: Any, length: int, dtype: DType) -> Array:
+        counts = np.zeros((*indices.shape[:-1], length), dtype)
+        np.add.at(counts, (*np.indices(indices.shape, sparse=True)[:-1], indices), 1)
+        return counts
+
     def largest(self, values: Any, count: int | None) -> Array:
         if count is not None:
             values = np.partition(values, -count, axis=-1)[..., -count:]
