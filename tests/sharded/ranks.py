@@ -115,3 +115,4 @@ def main(rank, folder):
     finally:
         dist.destroy_process_group()
     (folder / str(rank)).write_bytes(pickle.dumps(found))
+    os._exit(0)  # gloo's threads sometimes abort a process while its interpreter shuts down
