@@ -11,8 +11,8 @@ import torch
 
 import logitkit as lk
 from logitkit import validate
-from logitkit.validate._cases import hard_cases
-from logitkit.validate._reference import exact
+from logitkit.validate._audit.cases import hard_cases
+from logitkit.validate._audit.reference import exact
 
 OPS = ["softmax", "log_softmax", "logsumexp", "cross_entropy"]
 # test_sweeps.py has the shapes; these tests are about arithmetic.

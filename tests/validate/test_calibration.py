@@ -7,7 +7,8 @@ import scipy.special
 import torch
 from sklearn.calibration import calibration_curve
 
-from logitkit.validate import _tiles, calibration
+from logitkit.validate import calibration
+from logitkit.validate._common import tiles
 
 RNG = np.random.default_rng(0)
 LOGITS = (3 * RNG.normal(size=(6, 200, 7))).astype(np.float32)
@@ -19,7 +20,7 @@ TARGETS[1], TARGETS[3, 150:] = -100, -100
 @pytest.mark.parametrize("temperature", [1.0, 2.5, np.linspace(0.5, 3, 6)[:, None, None]])
 @pytest.mark.parametrize("make", [np.asarray, torch.tensor, jnp.asarray])
 def test_it_matches_scikit_learn(monkeypatch, bins, temperature, make):
-    monkeypatch.setattr(_tiles, "TILE_ENTRIES", 1000)
+    monkeypatch.setattr(tiles, "TILE_ENTRIES", 1000)
     kept = TARGETS != -100
     p = scipy.special.softmax(LOGITS.astype(float) / temperature, axis=-1)[kept]
     right, confidence = p.argmax(axis=1) == TARGETS[kept], p.max(axis=1)

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import logitkit as lk
 from logitkit import _cli
-from logitkit.validate import _install
+from logitkit.validate import _check
 
 A = (3 * np.random.default_rng(0).normal(size=(30, 40))).astype(np.float32)
 
@@ -177,7 +177,7 @@ def test_long_work_shows_progress_on_stderr(run, monkeypatch):
 
 @pytest.fixture
 def one_dtype(monkeypatch):
-    monkeypatch.setattr(_install, "FORMATS", ["float32"])
+    monkeypatch.setattr(_check, "FORMATS", ["float32"])
 
 
 @pytest.mark.usefixtures("one_dtype")
@@ -196,7 +196,7 @@ def test_check_does_not_run_a_library_that_is_too_old(run, monkeypatch):
             raise ImportError("logitkit needs torch 2.7 or newer")
         return lk.code_path(x)
 
-    monkeypatch.setattr(_install, "code_path", code_path)
+    monkeypatch.setattr(_check, "code_path", code_path)
     with lk.portable():
         status, out, _ = run("check", "--backend", "torch:cpu", "--backend", "numpy")
     assert (status, out[:4]) == (0, "PASS")
@@ -223,7 +223,7 @@ def test_check_audits_the_default_path_and_the_definitions(run):
 )
 @pytest.mark.usefixtures("one_dtype")
 def test_check_fails_on_a_broken_install(run, monkeypatch, damage, words):
-    monkeypatch.setattr(_install, "softmax", lambda x: damage(lk.softmax(x)))
+    monkeypatch.setattr(_check, "softmax", lambda x: damage(lk.softmax(x)))
     with lk.portable():
         status, out, _ = run("check", "--backend", "numpy")
     assert (status, out[:4]) == (1, "FAIL")

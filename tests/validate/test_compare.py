@@ -11,7 +11,8 @@ import pytest
 import scipy.special
 import torch
 
-from logitkit.validate import _tiles, compare
+from logitkit.validate import compare
+from logitkit.validate._common import tiles
 
 
 def logits(*shape, dtype=np.float32):
@@ -39,7 +40,7 @@ def test_measures_match_mpmath_however_the_input_is_tiled(monkeypatch, noise, ti
     b = a + noise * np.random.default_rng(1).normal(size=a.shape)
     tv, kl, centred = np.array(list(map(exact_measures, a.reshape(12, 20), b.reshape(12, 20)))).T
     shares, whole = [], compare(a, b)
-    monkeypatch.setattr(_tiles, "TILE_ENTRIES", tile)
+    monkeypatch.setattr(tiles, "TILE_ENTRIES", tile)
     report = compare(*(np.moveaxis(x, -1, axis) for x in (a, b)), axis, progress=shares.append)
     got = [report.mean_tv, report.max_tv, report.mean_kl, report.max_kl, report.max_centred]
     want = [tv.mean(), tv.max(), kl.mean(), kl.max(), centred.max()]
@@ -175,7 +176,7 @@ def test_probabilities_are_refused_unless_declared(dtype, spread):
 
 
 def test_probabilities_are_seen_across_tiles_and_beside_padding(monkeypatch):
-    monkeypatch.setattr(_tiles, "TILE_ENTRIES", 7)
+    monkeypatch.setattr(tiles, "TILE_ENTRIES", 7)
     p = np.r_[softmax(logits(1, 20)), np.zeros((3, 20))]
     with pytest.raises(ValueError, match="look like probabilities"):
         compare(p, p)
@@ -185,7 +186,7 @@ def test_probabilities_are_seen_across_tiles_and_beside_padding(monkeypatch):
 @pytest.mark.parametrize("tile", [5, 40, 2**18])
 @pytest.mark.parametrize("make", [np.array, lambda m: torch.tensor(m).long(), lambda m: m[None]])
 def test_a_mask_keeps_the_coordinates(monkeypatch, tile, make):
-    monkeypatch.setattr(_tiles, "TILE_ENTRIES", tile)
+    monkeypatch.setattr(tiles, "TILE_ENTRIES", tile)
     a, mask = logits(3, 6, 10), np.arange(6) < np.array([[2], [0], [5]])
     b = np.where(mask[..., None], a, np.float32(nan))
     assert compare(a, b, mask=make(mask)).ok
@@ -222,7 +223,7 @@ def test_a_masked_array_masks():
 
 @pytest.mark.parametrize("shape", [(2**11, 2**10), (2**21,), (2**9, 2**9, 8)])
 def test_memory_does_not_grow_with_the_input(monkeypatch, shape):
-    monkeypatch.setattr(_tiles, "TILE_ENTRIES", 2**13)
+    monkeypatch.setattr(tiles, "TILE_ENTRIES", 2**13)
     a = np.zeros(shape, np.float32, order="F")
     tracemalloc.start()
     compare(a, a)

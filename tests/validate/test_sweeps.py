@@ -8,10 +8,10 @@ from numpy.lib.stride_tricks import as_strided
 
 import logitkit as lk
 from logitkit.validate import audit
-from logitkit.validate._backends import find_backends
-from logitkit.validate._cases import hard_cases
-from logitkit.validate._gradients import exact_gradient, upstream_gradient
-from logitkit.validate._trial import Subject
+from logitkit.validate._audit.cases import hard_cases
+from logitkit.validate._audit.gradients import exact_gradient, upstream_gradient
+from logitkit.validate._audit.trial import Subject
+from logitkit.validate._common.backends import find_backends
 
 
 def edited(edit):

@@ -11,9 +11,9 @@ from typing import Any, TextIO
 from logitkit import __version__
 
 from ..validate import Comparison, Report, compare
-from ..validate._host import FORMATS
-from ..validate._install import check_install
-from ..validate._report import one_line
+from ..validate._check import check_install
+from ..validate._common.host import FORMATS
+from ..validate._common.report import one_line
 from .files import load
 from .progress import Progress
 

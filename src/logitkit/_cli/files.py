@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..validate._host import list_some
+from ..validate._common.host import list_some
 
 _WITH_KEY = re.compile(r"(.+?\.(?:npz|safetensors)):(.*)", re.IGNORECASE | re.DOTALL)
 _PICKLES = re.compile(r".*\.(pt|pth|ckpt|pkl|pickle)(:.*)?", re.IGNORECASE)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from logitkit import filter_logits, softmax
 
-from ..validate._host import require_array, require_real, to_logits
+from ..validate._common.host import require_array, require_real, to_logits
 from ._chart import GREY, Chart, percent
 from ._row import Labels, Row
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import PercentFormatter
 
-from ..validate._host import Floats
+from ..validate._common.host import Floats
 
 GREY = "0.72"
 

@@ -6,7 +6,14 @@ from typing import Any, TypeAlias
 import array_api_compat as compat  # type: ignore[import-untyped, unused-ignore]
 import numpy as np
 
-from ..validate._host import Floats, require_array, require_count, require_real, to_logits, to_numpy
+from ..validate._common.host import (
+    Floats,
+    require_array,
+    require_count,
+    require_real,
+    to_logits,
+    to_numpy,
+)
 
 Labels: TypeAlias = Collection[Any]
 _SPACE = "\N{OPEN BOX}"

@@ -2,11 +2,11 @@
 
 from ._across import BackendsReport, Run, across_backends
 from ._audit import audit
+from ._audit.report import AuditReport, Finding
 from ._calibration import Bin, Calibration, calibration
+from ._common.report import Report
 from ._compare import compare
-from ._comparison import Comparison, RowDifference
-from ._findings import AuditReport, Finding
-from ._report import Report
+from ._compare.report import Comparison, RowDifference
 
 __all__ = [
     "AuditReport",

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._backends import Backend, Function, find_backends
-from ._host import as_array, dtype_name, is_floating, require_real, to_numpy
-from ._report import Report, one_line, table
+from ._common.backends import Backend, Function, find_backends
+from ._common.host import as_array, dtype_name, is_floating, require_real, to_numpy
+from ._common.report import Report, one_line, table
 
 # Coarsest first.
 TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 3e-5, "float64": 1e-12}

@@ -9,9 +9,16 @@ from numpy.typing import NDArray
 
 from logitkit import softmax
 
-from ._host import dtype_name, require_array, require_count, require_real, to_logits, to_numpy
-from ._report import plain, table
-from ._tiles import blocks, one_a_row, read, slices
+from ._common.host import (
+    dtype_name,
+    require_array,
+    require_count,
+    require_real,
+    to_logits,
+    to_numpy,
+)
+from ._common.report import plain, table
+from ._common.tiles import blocks, one_a_row, read, slices
 
 IGNORED = -100
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ._report import Report, table
+from .._common.report import Report, table
 
 _MEASURES = {
     "mean_tv": "mean total variation",

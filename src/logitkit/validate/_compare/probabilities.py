@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ._distances import LIVE, MASKED
-from ._host import FORMATS, Floats
-from ._pair import Pair
+from .._common.host import FORMATS, Floats
+from .distances import LIVE, MASKED
+from .pair import Pair
 
 _SIDES = {True: "ab", False: "", "a": "a", "b": "b", None: ""}
 _NEARLY_1 = 0.02  # a softmax in bfloat16 sums to 1 within 0.004

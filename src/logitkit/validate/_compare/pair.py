@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
-from ._host import (
+from .._common.host import (
     FORMATS,
     INTEGERS_16,
     RAW_16_BITS,
@@ -17,7 +17,7 @@ from ._host import (
     require_real,
     to_numpy,
 )
-from ._tiles import one_a_row
+from .._common.tiles import one_a_row
 
 
 class Pair(NamedTuple):

@@ -4,15 +4,14 @@ import contextlib
 import importlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import array_api_compat as compat  # type: ignore[import-untyped, unused-ignore]
 import numpy as np
 from numpy.typing import NDArray
 
-from ._host import FORMATS, dtype_name, is_floating
-from ._layouts import CONTIGUOUS, LAYOUTS, REVERSED
-from ._report import one_line
+from .host import FORMATS, dtype_name, is_floating
+from .report import one_line
 
 Function = Callable[..., Any]
 
@@ -24,7 +23,7 @@ class Backend:
     compiler: ClassVar[str | None] = None
     differentiates: ClassVar[bool] = False
     compiles_each_shape: ClassVar[bool] = False
-    layouts: ClassVar[tuple[str, ...]] = tuple(name for name in LAYOUTS if name != CONTIGUOUS)
+    strides: ClassVar[Literal["any", "non-negative", "none"]] = "any"  # that a view can have
 
     def __init__(self, name: str, module: Any, device: Any = None) -> None:
         self.name, self.module, self.device = name, module, device
@@ -75,7 +74,7 @@ class _Torch(Backend):
     module_name = "torch"
     compiler = "torch.compile"
     differentiates = True
-    layouts = tuple(name for name in Backend.layouts if name != REVERSED)  # no negative strides
+    strides = "non-negative"
 
     @classmethod
     def devices(cls, module: Any) -> dict[str, Any]:
@@ -127,7 +126,7 @@ class _Jax(Backend):
     compiler = "jax.jit"
     compiles_each_shape = True
     differentiates = True
-    layouts = ()
+    strides = "none"
 
     @classmethod
     def devices(cls, module: Any) -> dict[str, Any]:
@@ -182,7 +181,7 @@ class _CuPy(Backend):
 
 class _Dask(Backend):
     module_name = "dask.array"
-    layouts = ()
+    strides = "none"
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, self.module.Array)
@@ -190,7 +189,7 @@ class _Dask(Backend):
 
 class _Strict(Backend):
     module_name = "array_api_strict"
-    layouts = ()
+    strides = "none"
 
     def supports(self, dtype: str) -> bool:
         return dtype not in FORMATS or hasattr(self.module, dtype)

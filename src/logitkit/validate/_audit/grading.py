@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._host import FORMATS, Floats
-from ._reference import Exact
+from .._common.host import FORMATS, Floats
+from .reference import Exact
 
 RIGHT, IMPRECISE, WRONG = range(3)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._host import Floats
+from .._common.host import Floats
 
 # Models also mask with -1e4, -1e9 or the dtype's minimum, so a log-probability below MASKED counts
 # as masked. Entries below LIVE have no probability in float64. The gap between the two keeps

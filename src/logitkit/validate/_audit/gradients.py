@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ._cases import Case
-from ._host import FORMATS, Floats
-from ._reference import Exact, exact
+from .._common.host import FORMATS, Floats
+from .cases import Case
+from .reference import Exact, exact
 
 
 def upstream_gradient(result: Floats, dtype: str) -> Floats:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._host import FORMATS, Floats
+from .._common.host import FORMATS, Floats
 
 
 class _Growth(NamedTuple):

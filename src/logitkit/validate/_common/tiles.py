@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._host import Floats, to_logits
+from .host import Floats, to_logits
 
 TILE_ENTRIES = 2**18
 Block = tuple[range, ...]

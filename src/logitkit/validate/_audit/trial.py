@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._backends import Backend, Function
-from ._cases import Case
-from ._findings import Finding
-from ._gradients import exact_gradient, upstream_gradient
-from ._grading import IMPRECISE, RIGHT, grade
-from ._host import Floats, as_array, dtype_name, to_logits
-from ._layouts import BROADCAST, CONTIGUOUS, LAYOUTS
-from ._reference import Exact, exact
-from ._report import one_line
+from .._common.backends import Backend, Function
+from .._common.host import Floats, as_array, dtype_name, to_logits
+from .._common.report import one_line
+from .cases import Case
+from .gradients import exact_gradient, upstream_gradient
+from .grading import IMPRECISE, RIGHT, grade
+from .layouts import BROADCAST, CONTIGUOUS, LAYOUTS
+from .reference import Exact, exact
+from .report import Finding
 
 
 class Trial(NamedTuple):

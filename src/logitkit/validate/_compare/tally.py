@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._comparison import Comparison, RowDifference
-from ._distances import Distances
-from ._host import FORMATS, Floats
-from ._limits import Size, allowed_error, default_limits
-from ._pair import Pair, holds_16_bit_integers
+from .._common.host import FORMATS, Floats
+from .distances import Distances
+from .limits import Size, allowed_error, default_limits
+from .pair import Pair, holds_16_bit_integers
+from .report import Comparison, RowDifference
 
 ROWS_LISTED = 5
 _Ranking = list[tuple[float, RowDifference]]

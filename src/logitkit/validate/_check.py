@@ -11,10 +11,10 @@ import numpy as np
 from logitkit import code_path, cross_entropy, log_softmax, logsumexp, portable, softmax
 
 from ._audit import OPS, audit
-from ._backends import Backend, find_backends
-from ._findings import AuditReport
-from ._host import FORMATS
-from ._report import Report, one_line, table
+from ._audit.report import AuditReport
+from ._common.backends import Backend, find_backends
+from ._common.host import FORMATS
+from ._common.report import Report, one_line, table
 
 _NO_KERNELS = (
     "This install has no C++ kernels, so NumPy arrays and CPU tensors run several times slower.\n"

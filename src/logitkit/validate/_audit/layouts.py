@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import array_api_compat as compat  # type: ignore[import-untyped, unused-ignore]
 import numpy as np
 
-from ._host import Floats
+from .._common.host import Floats
 
 
 class Layout(NamedTuple):
@@ -38,3 +38,9 @@ LAYOUTS = {
     REVERSED: Layout(lambda r, c: (r + 1, c), lambda x, r, c: x[:r, ::-1]),
     BROADCAST: Layout(lambda r, c: (r, c), _repeat_first_row),
 }
+
+
+def strided_layouts(strides: str) -> list[str]:
+    """The layouts, other than the contiguous one, that a library with these strides can make."""
+    lacking = {"any": [], "non-negative": [REVERSED], "none": list(LAYOUTS)}[strides]
+    return [name for name in LAYOUTS if name not in (CONTIGUOUS, *lacking)]

@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ._backends import Function, find_backends
-from ._cases import Case, hard_cases
-from ._findings import KINDS, AuditReport, Finding
-from ._host import FORMATS, dtype_name
-from ._sweeps import SWEEPS, sweep_cases
-from ._trial import Subject, Trial
+from .._common.backends import Function, find_backends
+from .._common.host import FORMATS, dtype_name
+from .cases import Case, hard_cases
+from .layouts import strided_layouts
+from .report import KINDS, AuditReport, Finding
+from .sweeps import SWEEPS, sweep_cases
+from .trial import Subject, Trial
 
 OPS = ("softmax", "log_softmax", "logsumexp", "cross_entropy")
 _ROWS_TRIED_ALONE = 16
@@ -86,7 +87,8 @@ def audit(
             subject = replace(subject, gradients=False)
             findings.append(Finding("convention", "-", "-", f"has no gradient: {causes[0]}"))
     sweep = sweep or ("short" if target.compiles_each_shape else "full")
-    swept = [] if sweep == "none" else list(sweep_cases(SWEEPS[sweep], target.layouts))
+    layouts = strided_layouts(target.strides)
+    swept = [] if sweep == "none" else list(sweep_cases(SWEEPS[sweep], layouts))
     trials = [subject.attempt(case, dtype) for dtype in names for case in hard_cases(dtype) + swept]
 
     findings += [trial.finding for trial in trials if trial.finding]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._host import FORMATS, Floats
-from ._layouts import CONTIGUOUS
+from .._common.host import FORMATS, Floats
+from .layouts import CONTIGUOUS
 
 # More terms than a float16 sum can hold, and no multiple of a vector width.
 LONG_ROW = 70_001

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._cases import Case
-from ._host import Floats
-from ._layouts import BROADCAST, CONTIGUOUS
+from .._common.host import Floats
+from .cases import Case
+from .layouts import BROADCAST, CONTIGUOUS
 
 
 class Sweep(NamedTuple):

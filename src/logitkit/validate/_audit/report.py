@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from ._host import Floats
-from ._layouts import CONTIGUOUS
-from ._report import Report, table
+from .._common.host import Floats
+from .._common.report import Report, table
+from .layouts import CONTIGUOUS
 
 KINDS = ("wrong", "imprecise", "convention")
 _FINDINGS_SHOWN = 4  # of each kind

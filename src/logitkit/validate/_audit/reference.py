@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._host import Floats
+from .._common.host import Floats
 
 # With no traps, exp underflows quietly. The caller's own context plays no part.
 _CONTEXT = decimal.Context(50, decimal.ROUND_HALF_EVEN, Emin=-9999, Emax=9999, clamp=0, traps=[])

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ._comparison import Comparison
-from ._distances import PASSES, distances
-from ._host import Floats
-from ._pair import line_up
-from ._probabilities import Probabilities
-from ._tally import Tally
-from ._tiles import Block, blocks, read, slices, stretches
+from .._common.host import Floats
+from .._common.tiles import Block, blocks, read, slices, stretches
+from .distances import PASSES, distances
+from .pair import line_up
+from .probabilities import Probabilities
+from .report import Comparison
+from .tally import Tally
 
 
 def compare(

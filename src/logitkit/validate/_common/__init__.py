@@ -1,0 +1,1 @@
+"""What the tools share: the adapters to each library, reading arrays, and reports."""
