@@ -116,7 +116,7 @@ def test_selections(backend, name, length):
 
 
 def test_every_kernel_is_in_the_table_and_compared_here():
-    kernels = cpu.CpuLauncher.kernels | triton.KERNELS
+    kernels = cpu.CpuLauncher.kernels | set(triton.KERNELS)
     assert kernels <= {op.kernel for op in TABLE.values()}
     assert kernels <= {word for name in SMOOTH | SELECTING for word in name.split()}
 

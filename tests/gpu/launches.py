@@ -1,14 +1,14 @@
 """The kernels that operations start, found with no GPU from arrays that are never touched."""
 
 import contextlib
-from typing import Any, NamedTuple
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 from logitkit._core.operation import TABLE
 from logitkit._definitions import filters, information, sampling, score, softmax  # noqa: F401
-from logitkit._kernels.triton import KERNELS, plan
+from logitkit._kernels.triton import compiler, launcher_for
 from logitkit._kernels.triton.launcher import TritonLauncher
 
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -32,22 +32,6 @@ class HostMemory:
 
     def empty(self, like, shape, dtype="float32"):
         return np.empty(shape, dtype)
-
-
-class Variant(NamedTuple):
-    """All that the compiler is told."""
-
-    kernel: Any
-    slots: tuple
-    constants: tuple
-    warps: int
-
-    @property
-    def tile(self):
-        return self.constants[-1][:2]
-
-    def __str__(self):
-        return f"{self.kernel.fn.__name__}{self.constants}"
 
 
 def slots_for(name, shape, axis, dtype="float32", flipped=(), options=True):
@@ -93,13 +77,24 @@ def slots_for(name, shape, axis, dtype="float32", flipped=(), options=True):
     return slots
 
 
+@contextlib.contextmanager
+def stand_in():
+    """Compile and run nothing, and yield a list of each launch's variant, programs and arguments.
+
+    To send CPU tensors here, set LOGITKIT_TRITON=1 and TRITON_INTERPRET=1.
+    """
+    started = []
+
+    def load(variant, programs, device):
+        return lambda *arguments, stream: started.append((variant, programs, arguments))
+
+    launcher_for.cache_clear()
+    with mock.patch.object(compiler, "load", load):
+        yield started
+    launcher_for.cache_clear()
+
+
 def variants(name, axis, slots):
-    found, launcher = [], TritonLauncher(HostMemory(), KERNELS)
-
-    def note(kernel, tiling, axis, *operands, flags=()):
-        made = plan.make_plan(tiling, axis, plan.describe(launcher.memory, operands)[1], flags)
-        found.append(Variant(kernel, made.slots, made.constants, tiling.warps))
-
-    launcher.start = note
-    launcher.launch(name, axis, slots)
-    return found
+    with stand_in() as started:
+        TritonLauncher(HostMemory(), 0).launch(name, axis, slots)
+    return [variant for variant, _, _ in started]

@@ -22,7 +22,17 @@ from triton.compiler import make_backend
 
 from logitkit._kernels import KernelFailure
 from logitkit._kernels import triton as kernels
-from logitkit._kernels.triton import KERNELS, filters, kl, plan, sampling, score, softmax, tiling
+from logitkit._kernels.triton import (
+    KERNELS,
+    compiler,
+    filters,
+    kl,
+    sampling,
+    score,
+    softmax,
+    sums,
+    tiling,
+)
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
 ALL_BUT_X = ("q", "grad_output", "targets", "where", "output", "grad_x", "grad_q", "keep")
@@ -39,7 +49,7 @@ cards = pytest.mark.parametrize("card", SHARED_BYTES, ids="sm_{}".format)
 
 
 def build(variant, card):
-    return plan.build(*variant, GPUTarget("cuda", card, 32))
+    return compiler.build(variant, GPUTarget("cuda", card, 32))
 
 
 @functools.cache
@@ -47,11 +57,11 @@ def shared_bytes(variant, card):
     """Compile only as far as the allocation of shared memory, which takes a third of the time."""
     target, context = GPUTarget("cuda", card, 32), ir.context()
     backend = make_backend(target)
-    options = backend.parse_options(plan.options_for(variant.warps))
+    options = backend.parse_options(variant.options())
     ir.load_dialects(context)
     backend.load_dialects(context)
     hooks = backend.get_codegen_implementation(options), backend.get_module_map()
-    module = plan.source_of(*variant[:3]).make_ir(target, options, *hooks, context)
+    module = variant.source().make_ir(target, options, *hooks, context)
     module = backend.make_ttgir(backend.make_ttir(module, {}, options, card), {}, options, card)
     steps, ptx = ir.pass_manager(context), get_ptx_version_from_options(options, card)
     passes.convert.add_scf_to_cf(steps)
@@ -96,7 +106,7 @@ def test_every_kernel_compiles(card):
     ]:
         for variant in started(name, shape, axis, dtype=dtype):
             chosen.setdefault(variant.kernel, variant)
-    assert set(chosen) == kernels_of(filters, kl, sampling, score, softmax)
+    assert set(chosen) == kernels_of(filters, kl, sampling, score, softmax, sums)
     for variant in chosen.values():
         compiled = build(variant, card)
         assert compiled.asm["cubin"]
@@ -208,13 +218,12 @@ class Driver:
 @pytest.fixture
 def driver(monkeypatch):
     def forget():
-        for cached in (plan._prepared, plan._compiled, kernels.launcher_for):
+        for cached in (compiler._compiled, kernels.launcher_for):
             cached.cache_clear()
         getattr(triton.compiler.compiler.max_shared_mem, "cache_clear", lambda: None)()
 
     card = Driver()
     monkeypatch.setattr(triton.runtime.driver, "_active", card)
-    monkeypatch.setattr(plan, "_failures", {})
     monkeypatch.setattr(kernels, "_warned", [])
     forget()
     yield card
@@ -224,8 +233,8 @@ def driver(monkeypatch):
 @pytest.fixture
 def builds(monkeypatch):
     """Each kernel that was sent to the compiler."""
-    found, build = [], plan.build
-    monkeypatch.setattr(plan, "build", lambda *given: found.append(given[0]) or build(*given))
+    found, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda *given: found.append(given[0]) or build(*given))
     return found
 
 
@@ -292,7 +301,7 @@ def test_a_kernel_that_does_not_compile_is_tried_once(driver, monkeypatch):
         raise RuntimeError("ptxas crashed")
 
     launcher = kernels.launcher_for(HostMemory(), 0)
-    monkeypatch.setattr(plan, "build", fail)
+    monkeypatch.setattr(compiler, "build", fail)
     with (
         pytest.warns(RuntimeWarning, match="softmax failed .*ptxas crashed"),
         pytest.raises(KernelFailure),

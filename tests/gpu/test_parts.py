@@ -12,7 +12,7 @@ from numpy import inf, nan
 
 import logitkit as lk
 from logitkit._core.operation import TABLE
-from logitkit._kernels.triton import plan, tiling
+from logitkit._kernels.triton import compiler, launcher_for, tiling
 
 pytestmark = pytest.mark.needs("default")
 
@@ -26,6 +26,9 @@ def _tiny_tiles(backend, monkeypatch):
     for name, value in vars(tiling).items():
         if isinstance(value, tiling.Reach):
             monkeypatch.setattr(tiling, name, tiling.Reach(8, 8, 8))
+    launcher_for.cache_clear()  # Each launcher remembers its tiles.
+    yield
+    launcher_for.cache_clear()
 
 
 def special_rows():
@@ -204,18 +207,16 @@ def test_a_small_kl_is_accurate_under_an_offset(backend, temperature, length):
 
 def test_a_kernel_that_fails_leaves_the_call_to_the_definition(backend, monkeypatch):
     """The last of the call's kernels fails, after the others have run."""
-    prepare, attempts = plan._prepared, []
+    load, attempts = compiler.load, []
 
     def refuse(*arguments, stream):
         attempts.append(stream)
         raise RuntimeError("too many resources requested")
 
-    def prepared(kernel, *rest):
-        made, start = prepare(kernel, *rest)
-        return made, refuse if kernel.fn.__name__ == "softmax" else start
+    def loaded(variant, *rest):
+        return refuse if variant.kernel.fn.__name__ == "softmax" else load(variant, *rest)
 
-    monkeypatch.setattr(plan, "_prepared", prepared)
-    monkeypatch.setattr(plan, "_failures", {})
+    monkeypatch.setattr(compiler, "load", loaded)
     x = normal(2, 20)
     with pytest.warns(RuntimeWarning, match="too many resources") as caught:
         results = [backend.run(lk.softmax, x, temperature=0.5) for _ in range(2)]

@@ -9,16 +9,26 @@ from typing import TYPE_CHECKING
 from .. import Launcher
 
 if TYPE_CHECKING:
-    from .plan import Memory
+    from .launcher import Memory
 
 SETTING = "LOGITKIT_TRITON"
-KERNELS = frozenset(
-    (
-        *("softmax", "softmax_grad", "softmax_output_grad", "log_softmax", "log_softmax_grad"),
-        *("score", "score_grad", "label_loss", "label_loss_grad", "kl", "kl_grad"),
-        *("keep_mask", "draw"),
-    )
-)
+KERNELS = {
+    "softmax": "softmax",
+    "softmax_grad": "softmax",
+    "softmax_output_grad": "softmax",
+    "log_softmax": "softmax",
+    "log_softmax_grad": "softmax",
+    "score": "score",
+    "score_grad": "score",
+    "label_loss": "score",
+    "label_loss_grad": "score",
+    "kl": "kl",
+    "kl_grad": "kl",
+    "keep_mask": "draw",
+    "draw": "draw",
+}
+"""Each kernel's name, and the module that has its `launch_<name>`: see `recorder.py`."""
+
 _OLDEST_TRITON = (3, 6)
 _OLDEST_CARD = 80
 
@@ -44,7 +54,7 @@ def launcher_for(memory: "Memory", device: int) -> Launcher | None:
         # PyTorch installs Triton even where it cannot start, as on an image with no C compiler.
         _warn_once(f"{type(error).__name__}: {error}")
         return None
-    return TritonLauncher(memory, KERNELS)
+    return TritonLauncher(memory, device)
 
 
 def _runs_on(memory: "Memory", device: int) -> bool:

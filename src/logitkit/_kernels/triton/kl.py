@@ -5,11 +5,14 @@ constant part of r shows as u = sum(q - p), and adds u^2 / 2, which is taken out
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from . import tiling
+from .recorder import Recorder, Slots
+from .score import row_stats
 from .shift import (
     CONFIDENT,
     LOG2_E,
@@ -21,11 +24,13 @@ from .shift import (
     log1p,
     nan_where,
     reciprocal,
+    row_operands,
     scale_of,
     shift,
     summarise,
     temperature_gradient,
 )
+from .sums import added, start_gradient
 from .tiles import INF, Operand, Tile, Values, get, locate, put, reduce_sum, write
 
 # The columns of `stats`. `_P` and `_Q` start two each, as softmax's are.
@@ -219,3 +224,22 @@ def kl_grad(
         of_part = temperature_gradient(of_p, p_side.shifted, SHAPE)
         of_part += temperature_gradient(of_q, q_side.shifted, SHAPE)
         put(grad_temperature, tile, of_part, tile.part)
+
+
+def launch_kl(recorder: Recorder, axis: int, slots: Slots) -> None:
+    x, q = slots["x"], slots["q"]
+    tiles, given = tiling.for_rows(x, axis, tiling.KL), (*row_operands(slots), q)
+    found: list[Any] = [None] * 5
+    if tiles.parts > 1:
+        stats = [row_stats(recorder, axis, slots | {"x": logits}) for logits in (x, q)]
+        sums = [recorder.per_row(x, axis, tiles.parts) for _ in range(3)]
+        recorder.start(kl_parts, tiles, axis, *given, *stats, *sums)
+        sums = added(recorder, sums, axis, 1)
+        found, tiles = stats + sums, tiling.for_rows(sums[0], axis, tiling.KL)
+    recorder.start(kl, tiles, axis, *given, *found, slots.get("kl"), slots.get("stats"))
+
+
+def launch_kl_grad(recorder: Recorder, axis: int, slots: Slots) -> None:
+    tiles = tiling.for_rows(slots["x"], axis, tiling.ENTRYWISE)
+    operands = map(slots.get, ("q", "stats", "grad_kl", "grad_x", "grad_q"))
+    start_gradient(recorder, kl_grad, tiles, axis, slots, *row_operands(slots), *operands)

@@ -7,6 +7,10 @@ is summed, so the summaries of a row's parts merge as if each part were one entr
 import triton
 import triton.language as tl
 
+from ..._definitions.score import SKIP
+from ..._definitions.softmax import SOFTMAX
+from . import tiling
+from .recorder import Buffer, Recorder, Slots
 from .shift import (
     CONFIDENT,
     LOG2_E,
@@ -19,11 +23,13 @@ from .shift import (
     nan_where,
     origin,
     reciprocal,
+    row_operands,
     scale_of,
     shift,
     summarise,
     temperature_gradient,
 )
+from .sums import added, start_gradient
 from .tiles import INF, Operand, Tile, Values, get, locate, moved, put, read, reduce_sum, write
 
 _AT_LABEL = tl.constexpr(2)  # The last column of `stats`.
@@ -297,23 +303,6 @@ def score_grad(
 
 
 @triton.jit
-def _add(terms: Operand, sums: Operand, tile: Tile, SHAPE: tl.constexpr) -> None:
-    if terms is not None:
-        put(sums, tile, reduce_sum(read(terms, tile, 0.0), SHAPE), tile.part)
-
-
-@triton.jit
-def add_parts(
-    extent: tl.tuple, first: Operand, second: Operand, third: Operand,
-    first_sums: Operand, second_sums: Operand, third_sums: Operand, SHAPE: tl.constexpr,
-) -> None:  # fmt: skip
-    tile = locate(extent, SHAPE)
-    _add(first, first_sums, tile, SHAPE)
-    _add(second, second_sums, tile, SHAPE)
-    _add(third, third_sums, tile, SHAPE)
-
-
-@triton.jit
 def total_loss(
     extent: tl.tuple, log_probs: Operand, counted: Operand, loss: Operand, factor: Operand,
     MEAN: tl.constexpr, SHAPE: tl.constexpr,
@@ -324,3 +313,66 @@ def total_loss(
         divisor = tl.maximum(reduce_sum(read(counted, tile, 0.0), SHAPE), divisor)
     put(loss, tile, tl.div_rn(0 - reduce_sum(read(log_probs, tile, 0.0), SHAPE), divisor))
     put(factor, tile, -reciprocal(divisor))
+
+
+def _named(kernel: triton.JITFunction, slots: Slots, first: str, last: str) -> list[Buffer | None]:
+    """The slots that a run of a kernel's parameters name."""
+    names = kernel.arg_names
+    return [slots.get(name) for name in names[names.index(first) : names.index(last) + 1]]
+
+
+def _ignore_index(slots: Slots) -> int | None:
+    """None if no label can equal it. The kernels read labels as int64, where uint64 wraps."""
+    if "labels" not in slots:
+        return None
+    index = slots.get("ignore_index", SKIP)
+    least = 0 if "uint" in slots["labels"].dtype else -(2**63)
+    return index if least <= index < 2**63 else None
+
+
+def launch_score(recorder: Recorder, axis: int, slots: Slots) -> None:
+    x, stats, parts = slots["x"], slots.get("stats"), None
+    classes, targets = x.shape[axis], slots.get("targets")
+    entropy = "entropy" in slots or "mean_shifted" in slots
+    mean = "mean_log_prob" in slots or "mean_stats" in slots
+    unit = 2.0 ** -classes.bit_length() if mean else None
+    given = *row_operands(slots), targets, slots.get("class_weight"), unit
+    sections = SECTIONS if entropy or mean or targets is not None else 2
+    tiles = tiling.for_rows(x, axis, tiling.REDUCE)
+    while tiles.parts > 1:
+        out = recorder.per_row(x, axis, tiles.parts * sections)
+        recorder.start(score_parts, tiles, axis, *given, parts, out, flags=(entropy, mean))
+        parts, tiles = out, tiling.for_rows(out, axis, tiling.REDUCE, tiles.parts)
+    labels = slots.get("labels"), _ignore_index(slots), classes
+    flags = entropy, mean, stats is not None and stats.shape[axis] > _AT_LABEL.value
+    results = _named(score, slots, "log_prob", "counted")
+    recorder.start(score, tiles, axis, *given, parts, *labels, *results, flags=flags)
+
+
+def row_stats(recorder: Recorder, axis: int, slots: Slots, stats: Buffer | None = None) -> Buffer:
+    """Find each row's maximum and sum of exponentials, as softmax saves them."""
+    width = SOFTMAX.results["stats"].size
+    assert isinstance(width, int)
+    stats = stats or recorder.per_row(slots["x"], axis, width)
+    rows = {name: slots[name] for name in ("x", "temperature", "where") if name in slots}
+    launch_score(recorder, axis, rows | {"stats": stats})
+    return stats
+
+
+def launch_score_grad(recorder: Recorder, axis: int, slots: Slots) -> None:
+    tiles = tiling.for_rows(slots["x"], axis, tiling.ENTRYWISE)
+    operands = *row_operands(slots), *_named(score_grad, slots, "stats", "grad_x")
+    start_gradient(recorder, score_grad, tiles, axis, slots, *operands)
+
+
+def launch_label_loss(recorder: Recorder, axis: int, slots: Slots) -> None:
+    log_prob, counted = recorder.per_row(slots["x"], axis), recorder.per_row(slots["x"], axis)
+    launch_score(recorder, axis, slots | {"log_prob": log_prob, "counted": counted})
+    terms = added(recorder, [log_prob.flat(), counted.flat(), None], 0, tiling.TOTAL.whole)
+    tiles = tiling.for_rows(terms[0], 0, tiling.TOTAL)
+    operands = *terms[:2], slots.get("loss"), slots.get("factor")
+    recorder.start(total_loss, tiles, 0, *operands, flags=(bool(slots["mean"]),))
+
+
+def launch_label_loss_grad(recorder: Recorder, axis: int, slots: Slots) -> None:
+    launch_score_grad(recorder, axis, slots | {"grad_log_prob": slots["grad_loss"]})

@@ -4,11 +4,13 @@
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from ..._definitions import shift as definition
+from .recorder import Number, Slots
 from .tiles import INF, Operand, Tile, Values, get, read, read_flags, reduce_max, reduce_sum
 
 ROW_MAX, SUM_EXP_M1 = map(tl.constexpr, range(2))
@@ -17,6 +19,18 @@ ROW_MAX, SUM_EXP_M1 = map(tl.constexpr, range(2))
 TINY = tl.constexpr(2.0**-126)
 LOG2_E = tl.constexpr(math.log2(math.e))
 CONFIDENT = tl.constexpr(definition.CONFIDENT)
+
+
+def row_operands(slots: Slots) -> tuple[Any, Any, Any]:
+    """`x`, `temperature` and `where`. A temperature that is a number is passed as its scale."""
+    temperature = slots.get("temperature")
+    if isinstance(temperature, Number):
+        temperature = Number(temperature.source, True, _scale)
+    return slots["x"], temperature, slots.get("where")
+
+
+def _scale(temperature: float) -> float:
+    return math.inf if temperature < TINY.value else max(1 / temperature, TINY.value)
 
 
 @triton.jit

@@ -1,8 +1,14 @@
 """softmax, log_softmax and their gradients."""
 
+import functools
+from typing import Any
+
 import triton
 import triton.language as tl
 
+from . import tiling
+from .recorder import Recorder, Slots
+from .score import row_stats
 from .shift import (
     CONFIDENT,
     ROW_MAX,
@@ -14,11 +20,13 @@ from .shift import (
     nan_where,
     origin,
     reciprocal,
+    row_operands,
     scale_of,
     shift,
     summarise,
     temperature_gradient,
 )
+from .sums import added, start_gradient
 from .tiles import INF, Operand, Tile, Values, get, locate, put, read, write
 
 
@@ -127,3 +135,35 @@ def softmax_grad(
     if grad_temperature is not None:
         of_part = temperature_gradient(gradient, shift(values, row_max, scale), SHAPE)
         put(grad_temperature, tile, of_part, tile.part)
+
+
+def launch_softmax(recorder: Recorder, axis: int, slots: Slots, log: bool = False) -> None:
+    tiles, stats = tiling.for_rows(slots["x"], axis, tiling.SOFTMAX), slots.get("stats")
+    if tiles.parts > 1:
+        stats = row_stats(recorder, axis, slots, stats)
+    operands = *row_operands(slots), stats, slots.get("output")
+    recorder.start(softmax, tiles, axis, *operands, flags=(log, tiles.parts == 1))
+
+
+def launch_softmax_grad(
+    recorder: Recorder, axis: int, slots: Slots, log: bool = False, from_output: bool = False
+) -> None:
+    x, flags = slots["x"], (log, from_output)
+    tiles = tiling.for_rows(x, axis, tiling.SOFTMAX_GRAD)
+    given = *row_operands(slots), slots["stats"], slots["grad_output"]
+    sums: list[Any] = [None] * 3
+    if tiles.parts > 1:
+        for at in range(2 if log else 3):
+            sums[at] = recorder.per_row(x, axis, tiles.parts)
+        recorder.start(softmax_grad_parts, tiles, axis, *given, *sums, flags=flags)
+        sums = added(recorder, sums, axis, 1)
+    operands = *given, *sums, slots.get("grad_x")
+    start_gradient(recorder, softmax_grad, tiles, axis, slots, *operands, flags=flags)
+
+
+def launch_softmax_output_grad(recorder: Recorder, axis: int, slots: Slots) -> None:
+    launch_softmax_grad(recorder, axis, slots | {"where": None}, from_output=True)
+
+
+launch_log_softmax = functools.partial(launch_softmax, log=True)
+launch_log_softmax_grad = functools.partial(launch_softmax_grad, log=True)

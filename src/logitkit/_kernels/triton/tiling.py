@@ -1,11 +1,13 @@
 """The shape of the piece of an array that one program holds."""
 
-import functools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from triton import next_power_of_2
 
 from ..._definitions.sampling import BLOCK
+
+if TYPE_CHECKING:
+    from .recorder import Buffer
 
 _WARP, _MOST_WARPS = 32, 32
 _VECTOR = 8
@@ -51,12 +53,9 @@ def _tiled(length: int, rows: int, width: int, thread: int) -> Tiling:
     return Tiling(shape, rows * width // (_WARP * thread), length, -(-length // width))
 
 
-@functools.lru_cache(maxsize=1024)
-def for_rows(
-    shape: tuple[int, ...], strides: tuple[int, ...], axis: int, length: int, reach: Reach
-) -> Tiling:
+def for_rows(array: "Buffer", axis: int, reach: Reach, length: int | None = None) -> Tiling:
     """Rows that lie side by side in memory share a tile, so that its reads are contiguous."""
-    rows = 1
+    shape, strides, length, rows = array.shape, array.strides, length or array.shape[axis], 1
     batch = [at for at, size in enumerate(shape) if at != axis and size > 1]
     if batch and 0 < abs(strides[batch[-1]]) < abs(strides[axis]):
         beside = abs(strides[axis]) // abs(strides[batch[-1]])
@@ -67,12 +66,10 @@ def for_rows(
     return _tiled(length, rows, width, reach.thread)
 
 
-@functools.lru_cache(maxsize=1024)
 def for_blocks(length: int) -> Tiling:
     return _tiled(length, 1, BLOCK, _VECTOR)
 
 
-@functools.lru_cache(maxsize=1024)
 def for_draws(length: int) -> Tiling:
     """As wide as the entries of a short row, or the blocks of a vocabulary."""
     width = max(4, next_power_of_2(length)) if length <= BLOCK else 512

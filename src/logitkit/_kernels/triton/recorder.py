@@ -1,0 +1,175 @@
+"""Recording the launches of an operation, from the layouts of its arrays alone.
+
+An operation's host code is `launch_<name>(recorder, axis, slots)`. It runs once for each layout,
+and never sees a value: in `slots` an array is a `Buffer`, and a number is a `Number` unless the
+operation declares it a flag. An absent operand, or a result that is not wanted, is not in `slots`.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from ..._core.types import Shape
+from .compiler import Parameter, Variant
+from .tiling import Tiling
+
+VECTOR_BYTES, _VECTOR_ENTRIES = 16, 8
+SCRATCH = 0
+"""The source of every scratch buffer: they share one allocation."""
+
+_SCRATCH_ALIGNMENT = 128  # A cache line.
+_TYPES = {"bool": ("u8", 1), "bfloat16": ("bf16", 2)} | {
+    f"{kind}{bits}": (f"{short}{bits}", bits // 8)
+    for kind, short in (("float", "fp"), ("int", "i"), ("uint", "u"))
+    for bits in (8, 16, 32, 64)
+}
+
+Slots: TypeAlias = dict[str, Any]
+
+
+class Buffer(NamedTuple):
+    """An array's layout, and where each call finds its address."""
+
+    source: int
+    dtype: str
+    shape: Shape
+    strides: Shape
+    """In entries."""
+    aligned: bool
+    offset: int = 0
+    """In bytes."""
+
+    @property
+    def itemsize(self) -> int:
+        return _TYPES[self.dtype][1]
+
+    def with_axis(self, axis: int) -> "Buffer":
+        """`expand_dims`."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape.insert(axis, 1)
+        strides.insert(axis, 0)
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
+
+    def swapped(self, first: int, second: int) -> "Buffer":
+        """`swapaxes`."""
+        order = list(range(len(self.shape)))
+        order[first], order[second] = order[second], order[first]
+        shape, strides = zip(*[(self.shape[at], self.strides[at]) for at in order], strict=True)
+        return self._replace(shape=shape, strides=strides)
+
+    def flat(self) -> "Buffer":
+        """`ravel`, of a scratch buffer."""
+        return self._replace(shape=(math.prod(self.shape),), strides=(1,))
+
+
+class Number(NamedTuple):
+    """A Python number that each call gives anew. Kernels get it as a float64 or an int64."""
+
+    source: int
+    is_float: bool
+    convert: Callable[[Any], Any] | None = None
+    """Applied on the host, on each call."""
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    programs: int
+    extent: tuple[Any, ...]
+    operands: tuple[Any, ...]
+    strides: tuple[Shape, ...]
+    """For each `Buffer` of `operands`: along a row, then along the batch axes, innermost first."""
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+        self.scratch_bytes = 0
+
+    def scratch(self, shape: Shape, dtype: str = "float32") -> Buffer:
+        """A contiguous array that lasts for one call, and is not cleared."""
+        strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
+        buffer = Buffer(SCRATCH, dtype, shape, strides, True, self.scratch_bytes)
+        size = math.prod(shape) * buffer.itemsize
+        self.scratch_bytes += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return buffer
+
+    def per_row(self, x: Buffer, axis: int, size: int = 1, dtype: str = "float32") -> Buffer:
+        """Scratch for `size` values a row."""
+        return self.scratch((*x.shape[:axis], size, *x.shape[axis + 1 :]), dtype)
+
+    def start(
+        self, kernel: Any, tiling: Tiling, axis: int, *operands: Any, flags: tuple[Any, ...] = ()
+    ) -> None:
+        """Run `kernel(extent, *operands, *flags, tiling.shape)` over the first operand's rows.
+
+        The others are None, a `Number`, a Python number that the layouts decide, or a `Buffer`
+        that broadcasts to the first one's rows, or has their batch shape or no shape.
+        """
+        shape = operands[0].shape
+        buffers = {at: each for at, each in enumerate(operands) if isinstance(each, Buffer)}
+        spread = [_broadcast_strides(buffer, len(shape), axis) for buffer in buffers.values()]
+        sizes, *batch_strides = zip(*_batch_axes(shape, axis, spread), strict=True)
+        strides: list[Shape] = [()] * len(operands)
+        for at, own, batch in zip(buffers, spread, batch_strides, strict=True):
+            strides[at] = own[axis], *batch
+
+        across = strides[0][1] == 1
+        extent = (
+            _integer(tiling.length, False, not across),
+            _integer(tiling.parts, True, False),
+            tuple(_integer(size, False, across) for size in sizes),
+        )
+        parameters = extent, *map(_parameters, operands, strides)
+        variant = Variant(kernel, parameters, (*flags, tiling.shape), tiling.warps)
+        programs = tiling.parts * -(-sizes[0] // tiling.shape[0]) * math.prod(sizes[1:])
+        extent_values = tiling.length, tiling.parts, sizes
+        self.launches.append(Launch(variant, programs, extent_values, operands, tuple(strides)))
+
+
+def _parameters(operand: Any, strides: Shape) -> Any:
+    if operand is None:
+        return Parameter("constexpr")
+    if isinstance(operand, Number):
+        return (Parameter("fp64" if operand.is_float else "i64"),)
+    if not isinstance(operand, Buffer):
+        return (Parameter(_number_type(operand)),)
+    # Only an array with many values a row is worth a variant for its alignment.
+    wide = strides[0] != 0
+    divisor = VECTOR_BYTES if wide and operand.aligned else None
+    pointer = Parameter("*" + _TYPES[operand.dtype][0], divisor)
+    return pointer, *(_integer(stride, wide, wide) for stride in strides)
+
+
+def _broadcast_strides(buffer: Buffer, rank: int, axis: int) -> list[int]:
+    spread = [step * (size > 1) for size, step in zip(buffer.shape, buffer.strides, strict=True)]
+    if len(spread) == rank - 1:
+        spread.insert(axis, 0)
+    return spread or [0] * rank
+
+
+def _batch_axes(shape: Shape, axis: int, spread: list[list[int]]) -> Iterator[list[int]]:
+    """Each batch axis's size and strides, innermost first, joined where every array allows."""
+    size, strides = 1, [0] * len(spread)
+    for at in reversed(range(len(shape))):
+        if at == axis or shape[at] == 1:
+            continue
+        outer = [own[at] for own in spread]
+        if size == 1:
+            strides = outer
+        elif outer != [stride * size for stride in strides]:
+            yield [size, *strides]
+            size, strides = 1, outer
+        size *= shape[at]
+    yield [size, *strides]
+
+
+def _number_type(number: float) -> str:
+    return "fp64" if isinstance(number, float) else "i32" if -(2**31) <= number < 2**31 else "i64"
+
+
+def _integer(value: int, if_one: bool, if_aligned: bool) -> Parameter:
+    """Unit strides and aligned sizes are what allow vector loads."""
+    if if_one and value == 1:
+        return Parameter("constexpr", 1)
+    aligned = if_aligned and value % _VECTOR_ENTRIES == 0
+    return Parameter(_number_type(value), _VECTOR_ENTRIES if aligned else None)
