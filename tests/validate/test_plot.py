@@ -167,3 +167,10 @@ def test_reliability_takes_axes_and_draws_nothing_of_bad_input():
     assert not pyplot.get_fignums()
     _, ax = pyplot.subplots()
     assert plot.reliability([[0, 1]], [1], ax=ax) is ax
+
+
+def test_reliability_has_no_colour_that_its_legend_lacks():
+    ax = plot.reliability([0.6, 0.6, 0.2], [1, 1, 255], ignore_index=255, probabilities=True)
+    (accuracy,), (gap,) = ax.containers
+    assert (accuracy.get_height(), gap.get_height()) == pytest.approx((1, -0.4))
+    assert gap.get_facecolor()[3] == 0

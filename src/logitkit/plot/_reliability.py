@@ -17,16 +17,20 @@ def reliability(
     axis: int = -1,
     temperature: Any = 1.0,
     bins: int = 15,
+    ignore_index: int = -100,
+    probabilities: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw each bin's accuracy, its gap to the bin's confidence, and its share of the rows.
 
     Args:
         logits: As in `validate.calibration`.
-        targets: One class index a row. Rows whose target is -100 are left out.
+        targets: One class index, or boolean, a row.
         axis: The axis of the classes.
         temperature: Divides the logits.
         bins: How many bins divide the confidences from 0 to 1.
+        ignore_index: The target that marks a row to leave out.
+        probabilities: As in `validate.calibration`.
         ax: Where to draw. By default a new figure.
 
     Returns:
@@ -38,7 +42,15 @@ def reliability(
         >>> ax.get_legend().get_title().get_text()
         'ECE 29.9%, 3 rows'
     """
-    found = calibration(logits, targets, axis=axis, temperature=temperature, bins=bins)
+    found = calibration(
+        logits,
+        targets,
+        axis=axis,
+        temperature=temperature,
+        bins=bins,
+        ignore_index=ignore_index,
+        probabilities=probabilities,
+    )
     lower, count, confidence, accuracy = np.array(
         [(b.lower, b.count, b.confidence, b.accuracy) for b in found.bins if b.count]
     ).T
@@ -52,7 +64,7 @@ def reliability(
             confidence - accuracy,
             width,
             accuracy,
-            facecolor=("C1", 0.3),
+            fill=False,  # where the gap lies over a bar, a fill would mix a third colour
             edgecolor="C1",
             hatch="///",
             label="gap to confidence",

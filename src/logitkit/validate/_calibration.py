@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from logitkit import softmax
 
+from .._api.arguments import ignored_index
+from .._backends.numpy import NUMPY
+from .._definitions.probabilities import as_logits, check_declaration, check_survey, survey
 from ._common.host import (
     dtype_name,
     require_array,
@@ -19,8 +22,6 @@ from ._common.host import (
 )
 from ._common.report import plain, table
 from ._common.tiles import blocks, one_a_row, read, slices
-
-IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -81,18 +82,29 @@ def _percents(rows: Bin | Calibration) -> list[str]:
 
 
 def calibration(
-    logits: Any, targets: Any, *, axis: int = -1, temperature: Any = 1.0, bins: int = 15
+    logits: Any,
+    targets: Any,
+    *,
+    axis: int = -1,
+    temperature: Any = 1.0,
+    bins: int = 15,
+    ignore_index: int = -100,
+    probabilities: bool | None = None,
 ) -> Calibration:
     """Measure the expected calibration error (ECE) of the top class over equal-width bins.
 
     The work is done in float64 on the host, a block of rows at a time.
 
     Args:
-        logits: From any library and device. The first of equal maxima is the top class.
-        targets: One class index a row. Rows whose target is -100 are left out.
+        logits: From any library and device. The first of equal maxima is the top class. One
+            logit an example, of shape `(n,)` or `(n, 1)`, is a binary classifier's.
+        targets: One class index, or boolean, a row.
         axis: The axis of the classes.
         temperature: Divides the logits. A number, or one value a row.
         bins: How many bins divide the confidences from 0 to 1.
+        ignore_index: The target that marks a row to leave out.
+        probabilities: True if `logits` holds probabilities, and False if it does not. By default,
+            rows that look like probabilities are refused.
 
     Returns:
         The error, and each bin's rows, confidence and accuracy.
@@ -104,38 +116,48 @@ def calibration(
         >>> round(lk.validate.calibration(logits, [0, 1, 1, -100]).ece, 4)
         0.3667
     """
-    logits = require_array(logits, "logits")
+    logits, targets = require_array(logits, "logits"), require_array(targets, "targets")
     require_real(logits, "logits")
     require_count(bins, "bins", 1)
+    check_declaration(probabilities)
+    ignore_index, axis = ignored_index(ignore_index), normalize_axis_index(axis, logits.ndim)
+    if logits.ndim == targets.ndim == 1 and logits.shape == targets.shape:
+        logits, axis = logits[:, None], 1
     shape = tuple(logits.shape)
-    axis = normalize_axis_index(axis, len(shape))
     classes, batch = shape[axis], shape[:axis] + shape[axis + 1 :]
-    if classes < 2:
-        raise ValueError(
-            f"logits has shape {shape}, but it needs two classes or more on axis {axis};"
-            " stack the logit of a binary classifier after a column of zeros"
-        )
-    labels = _read_targets(targets, batch, classes)
+    if 0 in shape:
+        raise ValueError("there is no row to measure: logits is empty")
+    if classes == 1 and np.ma.is_masked(logits):
+        raise TypeError("logits has masked entries; leave their rows out with ignore_index")
+    labels = _read_targets(targets, shape, axis, ignore_index)
     temperatures = _read_temperature(temperature, batch, axis)
 
     edges = np.arange(bins + 1) / bins
     counts, confidences, hits = sums = np.zeros((3, bins))
+    surveyed = np.zeros(4)
     for block in blocks(batch, classes):
         box = slices(block)
-        kept = np.ravel(labels[box] != IGNORED)
+        kept = np.ravel(labels[box] != ignore_index)
         if not kept.any():
             continue
         rows = read(logits, axis, block, range(classes))[kept]
+        with np.errstate(all="ignore"):
+            surveyed += survey(NUMPY, rows, 1, np.True_)
+            if probabilities:
+                check_survey(True, *surveyed)
+            rows = as_logits(NUMPY.xp, rows, 1, bool(probabilities))
         if (bad := ~(rows.max(axis=1) > -np.inf)).any():
             within = np.unravel_index(np.flatnonzero(kept)[bad.argmax()], tuple(map(len, block)))
             row = [span[i] for span, i in zip(block, within, strict=True)]
             raise ValueError(
-                f"logits holds NaN or no live entry in row {row}; a target of -100 leaves it out"
+                f"logits holds NaN or no live entry in row {row}; a target of {ignore_index}"
+                " leaves it out"
             )
         confidence = softmax(rows, temperature=np.ravel(temperatures[box])[kept]).max(axis=1)
         right = rows.argmax(axis=1) == np.ravel(labels[box])[kept]
         places = edges[1:-1].searchsorted(confidence)
         sums += [np.bincount(places, weights, bins) for weights in (None, confidence, right)]
+    check_survey(probabilities, *surveyed)
 
     total = int(counts.sum())
     with np.errstate(invalid="ignore"):
@@ -149,27 +171,25 @@ def calibration(
     )
 
 
-def _read_targets(targets: Any, batch: tuple[int, ...], classes: int) -> NDArray[Any]:
-    targets = require_array(targets, "targets")
-    if tuple(targets.shape) != batch:
+def _read_targets(targets: Any, shape: tuple[int, ...], axis: int, ignored: int) -> NDArray[Any]:
+    batch, classes = shape[:axis] + shape[axis + 1 :], max(shape[axis], 2)
+    if tuple(targets.shape) not in (batch, shape if shape[axis] == 1 else batch):
         raise ValueError(
             f"targets has shape {tuple(targets.shape)}, but it must have one class index a row:"
             f" {batch}"
         )
-    if 0 in batch:
-        raise ValueError("there is no row to measure: logits is empty")
-    if not (name := dtype_name(targets.dtype)).startswith(("int", "uint")):
+    if not (name := dtype_name(targets.dtype)).startswith(("int", "uint", "bool")):
         raise TypeError(f"targets has dtype {name}, but it must hold integer class indices")
     if np.ma.is_masked(targets):
-        raise TypeError("targets has masked entries; fill them with -100 to leave their rows out")
-    labels = to_numpy(targets)
-    if (bad := (labels != IGNORED) & ((labels < 0) | (labels >= classes))).any():
+        raise TypeError(f"targets has masked entries; fill them with {ignored} to leave them out")
+    labels = to_numpy(targets).reshape(batch)
+    if (bad := (labels != ignored) & ((labels < 0) | (labels >= classes))).any():
         raise ValueError(
             f"targets is {labels[bad][0]} in row {np.argwhere(bad)[0].tolist()}, but it must be a"
-            f" class index from 0 to {classes - 1}, or -100"
+            f" class index from 0 to {classes - 1}, or {ignored}"
         )
-    if (labels == IGNORED).all():
-        raise ValueError("there is no row to measure: every target is -100")
+    if (labels == ignored).all():
+        raise ValueError(f"there is no row to measure: every target is {ignored}")
     return labels
 
 

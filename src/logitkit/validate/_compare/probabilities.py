@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from ..._backends.numpy import NUMPY
+from ..._definitions.probabilities import row_totals, vote
 from .._common.host import FORMATS, Floats
 from .distances import LIVE, MASKED
 from .pair import Pair
 
 _SIDES = {True: "ab", False: "", "a": "a", "b": "b", None: ""}
-_NEARLY_1 = 0.02  # a softmax in bfloat16 sums to 1 within 0.004
 
 
 class Probabilities:
@@ -23,7 +24,7 @@ class Probabilities:
             )
         self.pair, self.guessing = pair, declared is None
         self.sides = [side for side, name in enumerate("ab") if name in _SIDES[declared]]
-        self.alike, self.rows = np.zeros((2, 2), dtype=int)
+        self.votes = np.zeros(2)
 
     def thresholds(self) -> tuple[float, float]:
         """Return the log-probabilities below which an entry is masked, and above which live."""
@@ -44,20 +45,15 @@ class Probabilities:
 
     @staticmethod
     def totals(tile: Floats) -> Floats:
-        """Return each row's sum, -inf if an entry is negative, and its count of nonzero entries."""
+        """Return `row_totals`, in the shape (totals, sides, rows)."""
         with np.errstate(all="ignore"):
-            live = np.where(tile == -np.inf, 0, tile) if np.isinf(tile).any() else tile
-            sums = np.where(live.min(axis=-1) < 0, -np.inf, live.sum(axis=-1))
-        return np.stack([sums, np.count_nonzero(live, axis=-1)])
+            return np.stack(row_totals(NUMPY, tile, 2))[..., 0]
 
     def watch(self, totals: Floats) -> None:
         """Take the totals of whole rows."""
         sums, nonzero = totals
+        self.votes += vote(NUMPY.xp, sums, nonzero).sum(axis=1)
         present = (sums != 0) & ~np.isnan(sums)  # rows of zeros or NaN are padding
-        # A row such as [0, 1] could be either, and hides no difference if it is read as logits.
-        telling = present & ((sums != 1) | (nonzero > 1))
-        self.rows += telling.sum(axis=1)
-        self.alike += (telling & (np.abs(sums - 1) <= _NEARLY_1)).sum(axis=1)
         for side in self.sides:
             # Reading them as logits would normalise them, and hide a wrong sum.
             excess = sums[side][present[side]] - 1
@@ -70,10 +66,7 @@ class Probabilities:
                 )
 
     def refuse_undeclared(self) -> None:
-        # A short row of logits can sum to 1 by chance, but most rows do not.
-        sides = [
-            name for name, found in zip("ab", 2 * self.alike > self.rows, strict=True) if found
-        ]
+        sides = [name for name, votes in zip("ab", self.votes, strict=True) if votes > 0]
         if self.guessing and sides:
             value, word = ("True", "both") if len(sides) == 2 else (repr(sides[0]), sides[0])
             raise ValueError(
