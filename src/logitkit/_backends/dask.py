@@ -12,7 +12,7 @@ from dask.blockwise import Blockwise
 from dask.task_spec import Task
 
 from .._core.alignment import along
-from .._core.call import Call
+from .._core.call import OpCall
 from .._core.operation import TABLE
 from .._core.protocols import settings
 from .._core.types import Array, Arrays, DType, Names, Operands
@@ -60,7 +60,7 @@ class DaskBackend(GenericBackend):
                 seen.add(name)
         return result
 
-    def evaluate(self, call: Call, operands: Operands) -> Arrays:
+    def evaluate(self, call: OpCall, operands: Operands) -> Arrays:
         """With whole rows, an operation is one NumPy task a chunk."""
         x, axis, op = operands["x"], call.axis, call.op
         if not (op.rowwise and x.ndim and (op.whole_rows or x.numblocks[axis] == 1)):
@@ -128,7 +128,7 @@ def _evaluate_block(
 ) -> Arrays:
     operands = dict(zip(names, values, strict=True))
     backend = PORTABLE_NUMPY if portable else NUMPY
-    return backend.evaluate(Call(TABLE[op], axis, want, None), operands)
+    return backend.evaluate(OpCall(TABLE[op], axis, want, None), operands)
 
 
 def _check(name: str, array: Any) -> None:

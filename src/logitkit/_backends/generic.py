@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._core.alignment import along
-from .._core.call import Call, with_rows
+from .._core.call import OpCall, with_rows
 from .._core.operation import Operation
 from .._core.protocols import Rows, settings
 from .._core.types import Array, Arrays, DType, Names, Operands, Shape
@@ -214,10 +214,10 @@ class GenericBackend:
             return definition(*arguments)
 
     def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
-        call = Call(op, rows.axis, want or op.default, None)
+        call = OpCall(op, rows.axis, want or op.default, None)
         return self.evaluate(call, with_rows(rows, operands))
 
-    def evaluate(self, call: Call, operands: Operands) -> Arrays:
+    def evaluate(self, call: OpCall, operands: Operands) -> Arrays:
         """A call's results, with no derivatives."""
         own = call.own(operands)
         if not (self.portable or getattr(settings, "portable", False)):
@@ -231,7 +231,7 @@ class GenericBackend:
                 return results
         return self._define_by_blocks(call, operands, own["x"])
 
-    def _define_by_blocks(self, call: Call, operands: Operands, x: Array) -> Arrays:
+    def _define_by_blocks(self, call: OpCall, operands: Operands, x: Array) -> Arrays:
         """Step by step on a CPU, take a few rows at a time, so that temporaries stay cached."""
         divisible = call.op.rowwise and call.axis > 0 and self.is_concrete_on_cpu(x)
         if not divisible or math.prod(x.shape) < 2 * _CACHED_ENTRIES:
@@ -248,7 +248,7 @@ class GenericBackend:
         """Choose kernels by type, dtype, layout and device, never by values."""
         return None
 
-    def empty(self, call: Call, name: str, operands: Operands) -> Array:
+    def empty(self, call: OpCall, name: str, operands: Operands) -> Array:
         """Memory for a kernel's result."""
         result, dtype = call.op.results[name], call.dtype(name, self, operands)
         if result.size == "x":
@@ -348,7 +348,9 @@ class _Across:
         return getattr(self._backend, name)
 
     def apply(self: Any, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
-        return Call(op, rows.axis, want or op.default, None).define(self, with_rows(rows, operands))
+        return OpCall(op, rows.axis, want or op.default, None).define(
+            self, with_rows(rows, operands)
+        )
 
     def max(self, values: Array, axis: int) -> Array:
         return functools.reduce(self._backend.reduce.max, self._axes, values)

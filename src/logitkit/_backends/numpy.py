@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.call import Call
+from .._core.call import OpCall
 from .._core.types import Array, DType, Operands
 from .._definitions.sampling import Words, words_of
 from .._kernels import Launcher, cpu
@@ -112,7 +112,7 @@ class NumPyBackend(GenericBackend):
         fits = x.size and x.ndim and x.shape[axis] <= cpu.LONGEST_ROW
         return cpu.CPU if fits and has_kernel_dtypes(operands, "fdeE") else None
 
-    def empty(self, call: Call, name: str, operands: Operands) -> Any:
+    def empty(self, call: OpCall, name: str, operands: Operands) -> Any:
         result, dtype = call.op.results[name], call.dtype(name, self, operands)
         if result.size == "x" and 0 not in operands["x"].strides:
             return np.empty_like(operands["x"], dtype)

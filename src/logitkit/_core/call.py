@@ -19,21 +19,21 @@ def with_rows(rows: Rows, operands: Operands) -> Operands:
     return operands
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     """All of an application but its operands."""
 
     op: Operation
     axis: int
     want: Names
-    primal: Call | None
+    primal: OpCall | None
     """The call that this one is the gradient of."""
 
-    def shifted(self) -> Call:
+    def shifted(self) -> OpCall:
         """The same call after a batch axis is put first."""
-        return Call(self.op, self.axis + 1, self.want, self.primal and self.primal.shifted())
+        return OpCall(self.op, self.axis + 1, self.want, self.primal and self.primal.shifted())
 
-    def gradient(self, op: Operation, moving: Names) -> Call:
-        return Call(op, self.axis, tuple(["grad_" + name for name in moving]), self)
+    def gradient(self, op: Operation, requires_grad: Names) -> OpCall:
+        return OpCall(op, self.axis, tuple(["grad_" + name for name in requires_grad]), self)
 
     def own(self, operands: Operands) -> Operands:
         """What the operation reads. A gradient is also given its primal's operands."""

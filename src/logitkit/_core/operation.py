@@ -89,18 +89,18 @@ class Operation:
     def __repr__(self) -> str:
         return self.name
 
-    def gradient_for(self, operands: Operands, moving: Names) -> Operation | None:
-        """The operation that gives the gradient of the `moving` operands, if there is one."""
+    def gradient_for(self, operands: Operands, requires_grad: Names) -> Operation | None:
+        """The declared gradient that covers these operands, if there is one."""
         for gradient in self.gradients:
-            for name in moving:
+            for name in requires_grad:
                 if "grad_" + name not in gradient.results:
                     break
             else:
-                if gradient.suits is None or gradient.suits(operands, moving):
+                if gradient.suits is None or gradient.suits(operands, requires_grad):
                     return gradient
         return None
 
-    def saved(self, gradient: Operation, want: Names, moving: Names) -> Names:
+    def saved(self, gradient: Operation, want: Names, requires_grad: Names) -> Names:
         """The results that must be computed beside `want` for the sake of `gradient`."""
-        causes = ("any", *want, *moving)
+        causes = ("any", *want, *requires_grad)
         return tuple([n for n, cause in self._saved if cause in causes and n in gradient.operands])

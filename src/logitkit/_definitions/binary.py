@@ -15,7 +15,7 @@ from .._core.operation import LIKE_X, PER_ROW, Operation, Result
 from .._core.protocols import Rows
 from .._core.types import Array, Arrays, Names, PerRow
 from .losses import kept_above_zero, mean_scale
-from .score import times
+from .score import mul_no_nan
 from .shift import live_logits
 
 
@@ -108,11 +108,11 @@ def binary_loss(
         linear -= below
     else:
         size = xp.where(x > 0, x, -x)  # Unlike abs, it has a slope at 0.
-        linear = times(backend, xp.where(x > 0, negative, positive), size)
+        linear = mul_no_nan(backend, xp.where(x > 0, negative, positive), size)
         tail = xp.log1p(xp.exp(-size))
     losses = linear + (tail if class_weight is None else tail * (negative + positive))
     if weights is not None:
-        losses = weights * losses if plain else times(backend, weights, losses)
+        losses = weights * losses if plain else mul_no_nan(backend, weights, losses)
     if "row_loss" not in want:
         return {"output": losses}
     return {"output": losses, "row_loss": backend.reduce.sum(losses, rows.axis)}

@@ -10,10 +10,10 @@ from .._core.protocols import Rows
 from .._core.types import Array, Names
 from .losses import (
     LossOptions,
+    active_rows,
     align_options,
     both,
     check_labels,
-    counting,
     mean_scale,
     require_classes,
 )
@@ -37,12 +37,12 @@ def temperature_slopes(rows: Rows, targets: Array, options: LossOptions, ends: b
         )
     require_classes(rows, "targets")
     options, targets = align_options(rows, options), xp.expand_dims(targets, axis=rows.axis)
-    counts = both(counting(rows, options), differs(backend, targets, options.ignore_index))
-    labels = canonical_labels(rows, targets, counts)
-    weight = xp.astype(counts, backend.dtypes.compute(rows.x.dtype))
+    active = both(active_rows(rows, options), differs(backend, targets, options.ignore_index))
+    labels = canonical_labels(rows, targets, active)
+    weight = xp.astype(active, backend.dtypes.compute(rows.x.dtype))
     weight = backend.stop_gradient(weight * mean_scale(rows, options.sample_weight, weight))
     if ends:
-        check_labels(rows, "targets", targets, lambda: counts)
+        check_labels(rows, "targets", targets, lambda: active)
         want: Names = ("log_prob", "mean_log_prob", "stats")
     else:
         want = ("log_prob", "entropy", "mean_shifted", "stats")
@@ -52,7 +52,7 @@ def temperature_slopes(rows: Rows, targets: Array, options: LossOptions, ends: b
         terms = [-at_label, scores["mean_log_prob"] - scores["log_prob"], xp.ones_like(weight)]
     else:
         terms = [scores["mean_shifted"] - at_label]
-    return [backend.reduce.total(xp.where(counts, weight * term, 0.0)) for term in terms]
+    return [backend.reduce.total(xp.where(active, weight * term, 0.0)) for term in terms]
 
 
 def fit_temperature(slope: Callable[[float], float], cold: float, hot: float) -> float:

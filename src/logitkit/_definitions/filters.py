@@ -14,7 +14,7 @@ from .._core.types import Array, Arrays, Names, PerRow
 from .shift import is_saturated, live_logits, logit_gradients, shift, split_temperature
 from .softmax import GRADIENTS
 
-SLACK = 2.0**-22
+MASS_RTOL = 2.0**-22
 """How far short of its bound, relatively, a mass may fall and still reach it."""
 
 
@@ -121,9 +121,12 @@ def filtered_grad(
         backend.reduce.pick(x, first, axis),
         backend.reduce.positions(x, axis) == first,
     )
-    invalid, still = xp.isnan(backend.reduce.pick(output, first, axis)), is_saturated(rows, row_max)
+    invalid, saturated = (
+        xp.isnan(backend.reduce.pick(output, first, axis)),
+        is_saturated(rows, row_max),
+    )
     cut = (output == -inf) | at_first
-    g = xp.where(cut | still if may_hold(backend, still) else cut, 0.0, grad_output)
+    g = xp.where(cut | saturated if may_hold(backend, saturated) else cut, 0.0, grad_output)
     g = xp.where(at_first, 0 - backend.reduce.sum(g, axis), g)
     g = nan_where(backend, invalid if may_hold(backend, invalid) else None, g)
     return logit_gradients(rows, want, xp.where(invalid, nan, row_max), output, g)
@@ -166,7 +169,7 @@ def keep_within(rows: Rows, filters: Filters, boundary: Boundary) -> Array:
         keep = prefix(rows, *boundary(rows, filters))
     if filters.min_p is not None:
         ratio = as_array(rows, filters.min_p, rows.x.dtype)
-        floor = xp.where(ratio > 0, xp.log(xp.where(ratio > 0, ratio, 1.0)) - SLACK, -inf)
+        floor = xp.where(ratio > 0, xp.log(xp.where(ratio > 0, ratio, 1.0)) - MASS_RTOL, -inf)
         likely = shift(rows)[0] >= floor
         keep = likely if keep is None else keep & likely
     assert keep is not None
@@ -190,7 +193,7 @@ def prefix(rows: Rows, floor: Array, ties: Array) -> Array:
 
 def mass_split(top_p: Array) -> tuple[Array, Array]:
     """The share that a prefix must hold, and the share that it may leave, both to full accuracy."""
-    return top_p * (1 - SLACK), (1 - top_p) + top_p * SLACK
+    return top_p * (1 - MASS_RTOL), (1 - top_p) + top_p * MASS_RTOL
 
 
 def entry_limit(rows: Rows, top_k: int | Array | None) -> Array:

@@ -86,7 +86,7 @@ def _along_rows(rows: Rows, name: str, indices: Array) -> Array:
 def pick(rows: Rows, want: Names, *, tokens: Array, ignore_index: int) -> Arrays:
     """`log_softmax` at the tokens, and 0 at ignored ones. Only a derivative needs all of it."""
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
-    rows, indices, counts, invalid = _listed(rows, tokens, ignore_index)
+    rows, indices, active, invalid = _listed(rows, tokens, ignore_index)
     stepwise, results = backend.differentiating(rows.x, rows.temperature), {}
     if "stats" in want or not stepwise:
         row_max, sum_exp_m1, _ = unpack(rows, backend.apply(SCORE, rows, ("stats",))["stats"])
@@ -101,7 +101,7 @@ def pick(rows: Rows, want: Names, *, tokens: Array, ignore_index: int) -> Arrays
             where = backend.reduce.pick(xp.broadcast_to(rows.where, rows.x.shape), indices, axis)
             picked = picked.replace(where=where)
         log_p = shift_by(rows, live_logits(picked), row_max) - xp.log1p(sum_exp_m1)
-    return {**results, "log_probs": xp.where(counts, nan_where(backend, invalid, log_p), 0.0)}
+    return {**results, "log_probs": xp.where(active, nan_where(backend, invalid, log_p), 0.0)}
 
 
 def pick_grad(
@@ -115,23 +115,23 @@ def pick_grad(
 ) -> Arrays:
     """That of `log_softmax`, for a gradient that is 0 but at the tokens."""
     backend, xp = rows.backend, rows.backend.xp
-    rows, indices, counts, _ = _listed(rows, tokens, ignore_index)
+    rows, indices, active, _ = _listed(rows, tokens, ignore_index)
     g = xp.zeros_like(rows.x, dtype=stats.dtype)
-    g = backend.reduce.add_at(g, indices, xp.where(counts, grad_log_probs, 0.0), rows.axis)
+    g = backend.reduce.add_at(g, indices, xp.where(active, grad_log_probs, 0.0), rows.axis)
     return backend.apply(LOG_SOFTMAX_GRAD, rows, stats=stats, grad_output=g)
 
 
 def _listed(rows: Rows, tokens: Array, ignore_index: int) -> tuple[Rows, Array, Array, Array]:
     """The rows, indices that are safe to read, which tokens count, and the rows with a bad one."""
-    backend, counts = rows.backend, differs(rows.backend, tokens, ignore_index)
+    backend, active = rows.backend, differs(rows.backend, tokens, ignore_index)
     tokens = cast(backend, tokens, backend.dtypes.index(tokens))
     outside = (tokens < 0) | (tokens >= rows.x.shape[rows.axis])
     # A row with no token at all may hold anything.
-    if tokens.shape[rows.axis] == 0 or may_hold(backend, ~counts):
-        used = backend.reduce.any(counts, rows.axis)
+    if tokens.shape[rows.axis] == 0 or may_hold(backend, ~active):
+        used = backend.reduce.any(active, rows.axis)
         rows = rows.replace(where=used if rows.where is None else rows.where & used)
-    invalid = backend.reduce.any(outside & counts, rows.axis)
-    return rows, backend.xp.where(outside, 0, tokens), counts, invalid
+    invalid = backend.reduce.any(outside & active, rows.axis)
+    return rows, backend.xp.where(outside, 0, tokens), active, invalid
 
 
 def top_k(rows: Rows, want: Names, *, k: int) -> Arrays:
@@ -165,10 +165,10 @@ def penalise(
 ) -> Arrays:
     """A class that occurs n > 0 times is scaled towards -inf, then loses presence + n frequency."""
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
-    x, counts = live_logits(rows), differs(backend, tokens, ignore_index)
+    x, active = live_logits(rows), differs(backend, tokens, ignore_index)
     tokens, length = cast(backend, tokens, backend.dtypes.index(tokens)), x.shape[axis]
     outside = (tokens < 0) | (tokens >= length)
-    tokens = backend.reduce.move_axis(xp.where(outside | ~counts, length, tokens), axis, -1)
+    tokens = backend.reduce.move_axis(xp.where(outside | ~active, length, tokens), axis, -1)
     n = backend.reduce.histogram(tokens, length + 1, x.dtype)[..., :length]
     n = backend.reduce.move_axis(n, -1, axis)
     scale, flat, each = [as_array(rows, v, x.dtype) for v in (repetition, presence, frequency)]
@@ -176,7 +176,7 @@ def penalise(
     if backend.differentiating(scale):  # No setting moves an infinite logit.
         seen, value = seen & xp.isfinite(x), xp.where(xp.isfinite(x), x, 0.0)
     output = xp.where(seen, xp.where(x > 0, value / scale, value * scale) - (flat + n * each), x)
-    invalid = backend.reduce.any(outside & counts, axis) | xp.isnan(scale + flat + each)
+    invalid = backend.reduce.any(outside & active, axis) | xp.isnan(scale + flat + each)
     return {"output": nan_where(backend, invalid if may_hold(backend, invalid) else None, output)}
 
 

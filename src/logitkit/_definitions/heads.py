@@ -43,7 +43,7 @@ P_HEAD = Head("x", "weight", "bias", "scale", "softcap", "x")
 Q_HEAD = Head("q_hidden", "q_weight", "q_bias", "q_scale", "q_softcap", "q")
 
 
-class Task(NamedTuple):
+class HeadOps(NamedTuple):
     """What is computed from a tile of logits. Both take its rows, then the tile's operands."""
 
     heads: tuple[Head, ...]
@@ -53,51 +53,56 @@ class Task(NamedTuple):
     """From `saved` and the results' gradients among the operands: those of logits, temperature."""
 
 
-def forward(task: Task, backend: Backend, operands: Operands, want: Names, output: str) -> Arrays:
+def forward(ops: HeadOps, backend: Backend, operands: Operands, want: Names, output: str) -> Arrays:
     """Each token's results, and for each `unit_` in `want` the gradient of the sum of `output`."""
-    moving = tuple([name[len("unit_") :] for name in want if name.startswith("unit_")])
+    requires_grad = tuple([name[len("unit_") :] for name in want if name.startswith("unit_")])
     results = tuple([name for name in want if not name.startswith("unit_")])
     if backend.is_split(operands["x"]) and backend.differentiating(*operands.values()):
-        operands = {**operands, **_widened(task, backend, operands)}
-    found = _by_tokens(task, backend, operands, results, moving, output)
+        operands = {**operands, **_widened(ops, backend, operands)}
+    found = _by_tokens(ops, backend, operands, results, requires_grad, output)
     return {name.replace("grad_", "unit_"): array for name, array in found.items()}
 
 
-def backward(task: Task, backend: Backend, operands: Operands, moving: Names) -> Arrays:
+def backward(ops: HeadOps, backend: Backend, operands: Operands, requires_grad: Names) -> Arrays:
     tokens, classes = operands["x"].shape[0], operands["weight"].shape[0]
-    trained = any(head.weight in moving for head in task.heads)
+    trained = any(head.weight in requires_grad for head in ops.heads)
     fixed = isinstance(tokens, int) and not backend.is_split(operands["weight"])
     if trained and fixed and 0 < tokens < classes:
-        return _by_classes(task, backend, operands, moving)
-    return _by_tokens(task, backend, operands, (), moving, None)
+        return _by_classes(ops, backend, operands, requires_grad)
+    return _by_tokens(ops, backend, operands, (), requires_grad, None)
 
 
 def _by_tokens(
-    task: Task, backend: Backend, operands: Operands, want: Names, moving: Names, early: str | None
+    ops: HeadOps,
+    backend: Backend,
+    operands: Operands,
+    want: Names,
+    requires_grad: Names,
+    early: str | None,
 ) -> Arrays:
-    projectors = [backend.reduce.projector() for _ in task.heads]
+    projectors = [backend.reduce.projector() for _ in ops.heads]
 
     def step(sums: Arrays, chunk: Arrays) -> tuple[Arrays, Arrays]:
-        tile = _without_skipped(task, backend, {**operands, **chunk})
-        rows, tile, tanhs = _project(task, backend, tile, projectors)
-        results = task.score(rows, tile, (*want, "saved") if moving else want) if want else {}
+        tile = _without_skipped(ops, backend, {**operands, **chunk})
+        rows, tile, tanhs = _project(ops, backend, tile, projectors)
+        results = ops.score(rows, tile, (*want, "saved") if requires_grad else want) if want else {}
         own = {name: results[name] for name in want}
-        if moving and early is not None:
+        if requires_grad and early is not None:
             tile.update(
                 {"saved": results["saved"], "grad_" + early: backend.xp.ones_like(own[early])}
             )
-        found = _back_project(task, rows, tile, tanhs, moving, sums) if moving else {}
+        found = _back_project(ops, rows, tile, tanhs, requires_grad, sums) if requires_grad else {}
         return {name: found.pop(name) for name in sums}, {**own, **found}
 
     per_token = {n: a for n, a in operands.items() if n not in SHARED and a is not None}
-    sums = _zeros(backend, operands, [name for name in moving if name in SHARED])
+    sums = _zeros(backend, operands, [name for name in requires_grad if name in SHARED])
     sums, joined = backend.scan(step, sums, per_token, operands["chunk_size"])
     return {**sums, **joined}
 
 
-def _by_classes(task: Task, backend: Backend, operands: Operands, moving: Names) -> Arrays:
-    xp, projectors = backend.xp, [backend.reduce.projector() for _ in task.heads]
-    operands = _without_skipped(task, backend, operands)
+def _by_classes(ops: HeadOps, backend: Backend, operands: Operands, requires_grad: Names) -> Arrays:
+    xp, projectors = backend.xp, [backend.reduce.projector() for _ in ops.heads]
+    operands = _without_skipped(ops, backend, operands)
     labels, where = operands["labels"], operands["where"]
     tokens, classes = operands["x"].shape[0], operands["weight"].shape[0]
     per_class = {name: operands[name] for name in _BY_CLASS if operands.get(name) is not None}
@@ -109,22 +114,25 @@ def _by_classes(task: Task, backend: Backend, operands: Operands, moving: Names)
         tile = {**operands, **block, "labels": labels - block["classes"][:1, None]}
         if "where" in block:
             tile["where"] = xp.permute_dims(block["where"], (1, 0))
-        rows, tile, tanhs = _project(task, backend, tile, projectors)
-        found = _back_project(task, rows, tile, tanhs, moving, sums)
+        rows, tile, tanhs = _project(ops, backend, tile, projectors)
+        found = _back_project(ops, rows, tile, tanhs, requires_grad, sums)
         return {name: found.pop(name) for name in sums}, found
 
     size = max(1, min(_WIDEST_BLOCK, operands["chunk_size"] * classes // tokens))
-    sums = _zeros(backend, operands, [name for name in moving if name not in _BY_CLASS])
+    sums = _zeros(backend, operands, [name for name in requires_grad if name not in _BY_CLASS])
     sums, joined = backend.scan(step, sums, per_class, size)
     return {**sums, **joined}
 
 
 def _project(
-    task: Task, backend: Backend, tile: Operands, projectors: list[Callable[[Array, Array], Array]]
+    ops: HeadOps,
+    backend: Backend,
+    tile: Operands,
+    projectors: list[Callable[[Array, Array], Array]],
 ) -> tuple[Rows, Operands, list[Array | None]]:
     """z = softcap tanh((hidden @ weight.T + bias) scale / softcap). Also return each tanh."""
     xp, logits, tanhs = backend.xp, {}, []
-    for head, project in zip(task.heads, projectors, strict=True):
+    for head, project in zip(ops.heads, projectors, strict=True):
         hidden, bias = tile[head.hidden], tile.get(head.bias)
         z = project(hidden, cast(backend, tile[head.weight], hidden.dtype))
         scale, softcap = [_like(backend, tile.get(name), z) for name in (head.scale, head.softcap)]
@@ -149,21 +157,30 @@ def _project(
 
 
 def _back_project(
-    task: Task, rows: Rows, tile: Operands, tanhs: list[Array | None], moving: Names, sums: Arrays
+    ops: HeadOps,
+    rows: Rows,
+    tile: Operands,
+    tanhs: list[Array | None],
+    requires_grad: Names,
+    sums: Arrays,
 ) -> Arrays:
-    """The gradients of the `moving` operands from one tile, added to those in `sums`."""
+    """The gradients of the `requires_grad` operands from one tile, added to those in `sums`."""
     backend, xp = rows.backend, rows.backend.xp
-    heads = [h for h in task.heads if h.hidden in moving or h.weight in moving or h.bias in moving]
+    heads = [
+        h
+        for h in ops.heads
+        if h.hidden in requires_grad or h.weight in requires_grad or h.bias in requires_grad
+    ]
     want = tuple(["grad_" + head.logits for head in heads])
-    want += ("grad_temperature",) if "temperature" in moving else ()
-    gradients, found = task.gradient(rows, tile, want) if want else {}, {}
+    want += ("grad_temperature",) if "temperature" in requires_grad else ()
+    gradients, found = ops.gradient(rows, tile, want) if want else {}, {}
 
     def add(name: str, gradient: Array) -> None:
         found[name] = sums[name] + gradient if name in sums else gradient
 
-    if "temperature" in moving:
+    if "temperature" in requires_grad:
         add("grad_temperature", gradients["grad_temperature"])
-    for head, tanh in zip(task.heads, tanhs, strict=True):
+    for head, tanh in zip(ops.heads, tanhs, strict=True):
         if head not in heads:
             continue
         g = gradients["grad_" + head.logits]
@@ -172,10 +189,10 @@ def _back_project(
         if tile.get(head.scale) is not None:
             g = g * _like(backend, tile[head.scale], g)
         for name, other, axis in ((head.hidden, head.weight, 1), (head.weight, head.hidden, 0)):
-            if name in moving:
+            if name in requires_grad:
                 total = sums.get("grad_" + name)
                 found["grad_" + name] = backend.reduce.add_product(total, g, tile[other], axis)
-        if head.bias in moving:
+        if head.bias in requires_grad:
             add("grad_" + head.bias, xp.sum(g, axis=0, dtype=backend.dtypes.compute(g.dtype)))
     return found
 
@@ -188,14 +205,14 @@ def _like(backend: Backend, number: Any, logits: Array) -> Any:
     )
 
 
-def _without_skipped(task: Task, backend: Backend, tile: Operands) -> Operands:
+def _without_skipped(ops: HeadOps, backend: Backend, tile: Operands) -> Operands:
     """A skipped token's hidden states are 0, or a NaN in them would reach the weight's gradient."""
     skipped = tile["labels"] == SKIP
     if not may_hold(backend, skipped):
         return tile
     return {
         **tile,
-        **{h.hidden: backend.xp.where(skipped, 0.0, tile[h.hidden]) for h in task.heads},
+        **{h.hidden: backend.xp.where(skipped, 0.0, tile[h.hidden]) for h in ops.heads},
     }
 
 
@@ -209,9 +226,9 @@ def _zeros(backend: Backend, operands: Operands, names: list[str]) -> Arrays:
     }
 
 
-def _widened(task: Task, backend: Backend, operands: Operands) -> dict[str, Any]:
+def _widened(ops: HeadOps, backend: Backend, operands: Operands) -> dict[str, Any]:
     """The layers in float32, in which autograd then adds the chunks' gradients."""
     rows = Rows(backend, operands["x"], 1, None, None)
-    names = [name for head in task.heads for name in (head.weight, head.bias)]
+    names = [name for head in ops.heads for name in (head.weight, head.bias)]
     dtype = backend.dtypes.compute(rows.x.dtype)
     return {n: as_array(rows, operands[n], dtype) for n in names if operands.get(n) is not None}

@@ -12,7 +12,7 @@ from .._core.operation import PER_ROW, Operation, Result
 from .._core.protocols import Backend, Rows, as_dict
 from .._core.types import Array, Arrays, Names, Operands, PerRow
 from . import heads, losses
-from .heads import P_HEAD, Q_HEAD, Head, Task
+from .heads import P_HEAD, Q_HEAD, Head, HeadOps
 from .information import KL, KL_GRAD
 from .losses import LossOptions, Weights
 from .score import SCORE_GRAD, SKIP, canonical_labels, differs
@@ -36,12 +36,12 @@ def linear_cross_entropy(
 ) -> Array:
     rows, operands = _prepare(given, {P_HEAD: layer}, chunk_size)
     options, targets = losses.align_options(rows, options), targets[..., None]
-    counts = differs(rows.backend, targets, options.ignore_index)
-    counts = losses.both(losses.counting(rows, options), counts)
-    weights = losses.label_weights(rows, targets, counts, options)
+    active = differs(rows.backend, targets, options.ignore_index)
+    active = losses.both(losses.active_rows(rows, options), active)
+    weights = losses.label_weights(rows, targets, active, options)
     if weights.of_mean is not None and options.class_weight is not None:
         operands["class_weight"] = rows.backend.xp.reshape(options.class_weight, (-1,))
-    per_token = {"labels": _labels(rows, "targets", targets, counts), **as_dict(weights)}
+    per_token = {"labels": _labels(rows, "targets", targets, active), **as_dict(weights)}
     if options.reduction == "none":
         return _apply(LINEAR_LOSSES, ("loss",), rows, operands, per_token)["loss"]
     return _apply(LINEAR_TOTAL, ("total",), rows, operands, per_token)["total"]
@@ -55,8 +55,8 @@ def linear_log_prob(
         indices.ndim == rows.x.ndim,
         per_row("indices", indices, rows.x.shape, (rows.axis,)),
     )
-    counts = differs(rows.backend, indices, ignore_index)
-    per_token = {"labels": _labels(rows, "indices", indices, counts)}
+    active = differs(rows.backend, indices, ignore_index)
+    per_token = {"labels": _labels(rows, "indices", indices, active)}
     op, want = (LINEAR_SCORES, ("loss", "entropy")) if entropy else (LINEAR_LOSSES, ("loss",))
     results = _apply(op, want, rows, operands, per_token)
     log_prob = 0 - (results["loss"][..., None] if keeps_axis else results["loss"])
@@ -70,15 +70,15 @@ def linear_kl_divergence(
     backend = rows.backend
     labels = backend.scalar(0, backend.dtypes.index(rows.x), rows.x)
     if token_mask is not None:
-        counts = per_row("token_mask", token_mask, rows.x.shape, (rows.axis,))
-        labels = backend.xp.where(counts, labels, SKIP)
+        active = per_row("token_mask", token_mask, rows.x.shape, (rows.axis,))
+        labels = backend.xp.where(active, labels, SKIP)
     return _apply(LINEAR_KL, ("kl",), rows, operands, {"labels": labels})["kl"]
 
 
-def _labels(rows: Rows, name: str, given: Array, counts: Array) -> Array:
+def _labels(rows: Rows, name: str, given: Array, active: Array) -> Array:
     losses.require_classes(rows, name)
-    losses.check_labels(rows, name, given, lambda: counts)
-    return canonical_labels(rows, given, counts)
+    losses.check_labels(rows, name, given, lambda: active)
+    return canonical_labels(rows, given, active)
 
 
 def _prepare(given: Rows, layers: dict[Head, Layer], chunk_size: int) -> tuple[Rows, Operands]:
@@ -264,8 +264,8 @@ def _kl_gradient(rows: Rows, tile: Operands, want: Names) -> Arrays:
     return rows.backend.apply(KL_GRAD, rows, want, q=tile["q"], stats=stats, grad_kl=g)
 
 
-_SCORING = Task((P_HEAD,), _score, _score_gradient)
-_COMPARING = Task((P_HEAD, Q_HEAD), _kl, _kl_gradient)
+_SCORING = HeadOps((P_HEAD,), _score, _score_gradient)
+_COMPARING = HeadOps((P_HEAD, Q_HEAD), _kl, _kl_gradient)
 
 
 def _operands(rows: Rows, operands: Operands) -> Operands:
@@ -285,9 +285,13 @@ def linear_score_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
     backend, xp, saved = rows.backend, rows.backend.xp, operands["saved"]
     if (of_total := operands.pop("grad_total", None)) is not None:
         operands["grad_loss"] = xp.broadcast_to(of_total, (saved.shape[0], 1))
-    moving = tuple([n[len("grad_") :] for n in want if n[len("grad_") :] not in Weights._fields])
+    requires_grad = tuple(
+        [n[len("grad_") :] for n in want if n[len("grad_") :] not in Weights._fields]
+    )
     gradients = (
-        heads.backward(_SCORING, backend, _operands(rows, operands), moving) if moving else {}
+        heads.backward(_SCORING, backend, _operands(rows, operands), requires_grad)
+        if requires_grad
+        else {}
     )
     log_prob, mean, logsumexp = unpack(rows, saved[:, -len(_TERMS) :])
     for name, term in zip(Weights._fields, (-log_prob, -mean, logsumexp * logsumexp), strict=True):
@@ -301,8 +305,8 @@ def linear_kl(rows: Rows, want: Names, **operands: Any) -> Arrays:
 
 
 def linear_kl_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    moving = tuple([name[len("grad_") :] for name in want])
-    return heads.backward(_COMPARING, rows.backend, _operands(rows, operands), moving)
+    requires_grad = tuple([name[len("grad_") :] for name in want])
+    return heads.backward(_COMPARING, rows.backend, _operands(rows, operands), requires_grad)
 
 
 def early_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
@@ -312,7 +316,7 @@ def early_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
     return {name: cast(rows.backend, unit, g.dtype) * g for name, unit in units.items()}
 
 
-def _suits_early(operands: Operands, moving: Names) -> bool:
+def _suits_early(operands: Operands, requires_grad: Names) -> bool:
     """A float16 gradient must wait for the loss scale, or it underflows.
 
     A weight's gradient is held until the backward pass, so it must be smaller than the logits. In
@@ -321,7 +325,7 @@ def _suits_early(operands: Operands, moving: Names) -> bool:
     dtypes = [str(operands[name].dtype) for name in ("x", "q_hidden") if name in operands]
     if any(dtype.removeprefix("torch.") == "float16" for dtype in dtypes):
         return False
-    if "weight" not in moving:
+    if "weight" not in requires_grad:
         return True
     tokens, features = operands["x"].shape
     narrow, full = features <= 2 * operands["chunk_size"], operands["x"].dtype.itemsize >= 4
@@ -338,13 +342,13 @@ _KL_OPERANDS = (*P_HEAD[1:-1], *Q_HEAD[:-1], "labels", "mask_of_token")
 
 
 def _declare(
-    name: str, task: Task, results: dict[str, Result], early: Names, saved: int
+    name: str, ops: HeadOps, results: dict[str, Result], early: Names, saved: int
 ) -> Operation:
     """An operation whose gradient is taken early if only the `early` operands move."""
-    scoring = task is _SCORING
+    scoring = ops is _SCORING
     operands = ("chunk_size", *(_SCORE_OPERANDS if scoring else _KL_OPERANDS))
     given = tuple("grad_" + result for result in results)
-    layers = [name for head in task.heads for name in head[:3]]
+    layers = [name for head in ops.heads for name in head[:3]]
     late = {"grad_" + n: Result(n, n) for n in layers} | {"grad_temperature": PER_ROW}
     late |= {"grad_" + n: PER_ROW for n in Weights._fields if scoring}
     # Early gradients are kept in float32, so that they are rounded once, after their factor.

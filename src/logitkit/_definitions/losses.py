@@ -18,7 +18,7 @@ from .._core.alignment import align, along, as_array, batch_shape, bounded, cast
 from .._core.errors import either, first_bad, known_finite, may_hold, nan_where, number, reject
 from .._core.protocols import Backend, Rows
 from .._core.types import Array, Arrays, Names, PerRow, Shape
-from .score import LABEL_LOSS, SCORE, SKIP, canonical_labels, differs, times
+from .score import LABEL_LOSS, SCORE, SKIP, canonical_labels, differs, mul_no_nan
 
 _SUM_TOLERANCE = 0.01
 _LEAST_TOTAL = 2.0**26  # Times the least normal number, so that no weight that matters is rounded.
@@ -63,14 +63,14 @@ def cross_entropy(rows: Rows, targets: Array, options: LossOptions, eager: bool)
 
 
 def _of_labels(rows: Rows, targets: Array, options: LossOptions) -> Array:
-    backend, counts = rows.backend, counting(rows, options)
+    backend, active = rows.backend, active_rows(rows, options)
     labels, ignore_index = targets, options.ignore_index
-    if counts is not None or options.reduction == "mean":
-        unskipped = counts is None
-        counts = both(counts, differs(backend, targets, ignore_index))
+    if active is not None or options.reduction == "mean":
+        unskipped = active is None
+        active = both(active, differs(backend, targets, ignore_index))
         if not unskipped:
-            labels, ignore_index = canonical_labels(rows, targets, counts), SKIP
-    weights = label_weights(rows, targets, counts, options)
+            labels, ignore_index = canonical_labels(rows, targets, active), SKIP
+    weights = label_weights(rows, targets, active, options)
     scores = loss_scores(rows, weights, (), labels, ignore_index, options.class_weight)
     losses, finite = weighted_losses(backend, scores, weights)
     if not finite:
@@ -85,10 +85,10 @@ def _of_probabilities(rows: Rows, targets: Array, options: LossOptions) -> Array
             f"targets are probabilities over a single class (logits shape {tuple(rows.x.shape)}), "
             "where the loss is always 0; use binary_cross_entropy, or logits for both classes"
         )
-    dtype, counts = backend.dtypes.compute(rows.x.dtype), counting(rows, options)
+    dtype, active = backend.dtypes.compute(rows.x.dtype), active_rows(rows, options)
     if backend.dtypes.compute(targets.dtype) != dtype:
         targets = xp.astype(targets, dtype)
-    labels = None if counts is None else _row_labels(rows, counts)
+    labels = None if active is None else _row_labels(rows, active)
     want: Names = ("target_log_prob", "target_sum", "target_min")
     want += () if options.class_weight is None else ("target_weight",)
     want += () if options.label_smoothing is None else ("mean_log_prob",)
@@ -163,24 +163,24 @@ def weighted_losses(backend: Backend, scores: Arrays, weights: Weights) -> tuple
         plain = losses(lambda weight, value: weight * value, xp.square)
         if known_finite(backend, plain):
             return plain, True
-    return losses(lambda weight, value: times(backend, weight, value), safe_square), False
+    return losses(lambda weight, value: mul_no_nan(backend, weight, value), safe_square), False
 
 
 def label_weights(
-    rows: Rows, targets: Array, counts: Array | None, options: LossOptions
+    rows: Rows, targets: Array, active: Array | None, options: LossOptions
 ) -> Weights:
-    """`counts` is needed only for a mean."""
+    """`active` is needed only for a mean."""
     backend, xp, of_class = rows.backend, rows.backend.xp, None
     if options.class_weight is not None:
         labels = cast(backend, targets, backend.dtypes.index(targets))
         known = xp.where((labels < 0) | (labels >= rows.x.shape[rows.axis]), 0, labels)
         of_class = backend.reduce.lookup(xp.reshape(options.class_weight, (-1,)), known)
-    if counts is None or options.reduction != "mean":
+    if active is None or options.reduction != "mean":
         return term_weights(rows, options, of_class, None)
     if of_class is None:
-        row_weight = xp.astype(counts, backend.dtypes.compute(rows.x.dtype))
+        row_weight = xp.astype(active, backend.dtypes.compute(rows.x.dtype))
     else:
-        row_weight = xp.where(counts, of_class, 0.0)
+        row_weight = xp.where(active, of_class, 0.0)
     return term_weights(rows, options, of_class, row_weight)
 
 
@@ -299,25 +299,25 @@ def _has_weights(options: LossOptions) -> bool:
     )
 
 
-def counting(rows: Rows, options: LossOptions) -> Array | None:
+def active_rows(rows: Rows, options: LossOptions) -> Array | None:
     """The rows that have a weight and a class, or None if all are known to."""
-    backend, weight, counts = rows.backend, options.sample_weight, None
+    backend, weight, active = rows.backend, options.sample_weight, None
     if weight is not None and not (isinstance(weight, float) and weight > 0):
         weight = as_array(rows, weight, backend.dtypes.compute(rows.x.dtype))
-        counts = weight != 0
+        active = weight != 0
     if rows.where is not None:
-        counts = both(counts, backend.reduce.any(rows.where, rows.axis))
-    return counts if counts is not None and may_hold(backend, ~counts) else None
+        active = both(active, backend.reduce.any(rows.where, rows.axis))
+    return active if active is not None and may_hold(backend, ~active) else None
 
 
 def both(first: Array | None, second: Array) -> Array:
     return second if first is None else first & second
 
 
-def _row_labels(rows: Rows, counts: Array) -> Array:
-    """Labels whose only job is to skip the rows outside `counts`."""
+def _row_labels(rows: Rows, active: Array) -> Array:
+    """Labels whose only job is to skip the rows outside `active`."""
     zero = rows.backend.scalar(0, rows.backend.dtypes.index(rows.x), rows.x)
-    return canonical_labels(rows, zero, counts)
+    return canonical_labels(rows, zero, active)
 
 
 def require_classes(rows: Rows, name: str) -> None:
@@ -326,13 +326,13 @@ def require_classes(rows: Rows, name: str) -> None:
         raise ValueError(f"logits has shape {tuple(shape)}, with no class for {name} to name")
 
 
-def check_labels(rows: Rows, name: str, given: Array, counts: Callable[[], Array]) -> None:
+def check_labels(rows: Rows, name: str, given: Array, active: Callable[[], Array]) -> None:
     """Raise for a label that is no class, if it can be read. `score` has made its row NaN."""
     backend, classes = rows.backend, rows.x.shape[rows.axis]
 
     def outside() -> Array:
         labels = cast(backend, given, backend.dtypes.index(given))
-        return ((labels < 0) | (labels >= classes)) & counts()
+        return ((labels < 0) | (labels >= classes)) & active()
 
     def right() -> str:
         return f"a class index from 0 to {classes - 1}, or ignore_index"

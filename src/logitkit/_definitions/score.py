@@ -125,7 +125,9 @@ def _weighted_log_prob(
     """sum(w log p), and for its gradient `share` and the sums of w off and on the maxima."""
     backend, xp = rows.backend, rows.backend.xp
     log_p = shifted - log_total
-    product = weights * log_p if known_finite(backend, log_p) else times(backend, weights, log_p)
+    product = (
+        weights * log_p if known_finite(backend, log_p) else mul_no_nan(backend, weights, log_p)
+    )
     total = backend.reduce.sum(product, rows.axis)
     results = {name + "_log_prob": total}
     if name + "_stats" in want:
@@ -136,7 +138,7 @@ def _weighted_log_prob(
     return results
 
 
-def times(backend: Backend, weight: Array, value: Array) -> Array:
+def mul_no_nan(backend: Backend, weight: Array, value: Array) -> Array:
     """`weight * value` for a weight of at least 0, with 0 * inf as 0 and no gradient at inf."""
     xp, infinite = backend.xp, backend.xp.isinf(value)
     product = weight * xp.where(infinite, 0.0, value)
@@ -152,12 +154,12 @@ def differs(backend: Backend, integers: Array, number: int) -> Array:
     return cast(backend, integers, dtype) != number
 
 
-def canonical_labels(rows: Rows, labels: Array, counts: Array) -> Array:
-    """A class, `INVALID_LABEL`, or `SKIP` outside `counts`, for every row."""
+def canonical_labels(rows: Rows, labels: Array, active: Array) -> Array:
+    """A class, `INVALID_LABEL`, or `SKIP` outside `active`, for every row."""
     backend, xp = rows.backend, rows.backend.xp
     labels = cast(backend, labels, backend.dtypes.index(labels))
     outside = (labels < 0) | (labels >= rows.x.shape[rows.axis])
-    labels = xp.where(counts, xp.where(outside, INVALID_LABEL, labels), SKIP)
+    labels = xp.where(active, xp.where(outside, INVALID_LABEL, labels), SKIP)
     shape = row_shape(rows.x.shape, (rows.axis,))
     return labels if tuple(labels.shape) == shape else xp.broadcast_to(labels, shape)
 
@@ -187,12 +189,12 @@ def score_grad(
     backend, xp = rows.backend, rows.backend.xp
     row_max, sum_exp_m1, at_label = unpack(rows, stats)
     shifted = shift_by(rows, live_logits(rows), row_max)
-    exps, share, still = xp.exp(shifted), 1 / (1 + sum_exp_m1), is_saturated(rows, row_max)
+    exps, share, saturated = xp.exp(shifted), 1 / (1 + sum_exp_m1), is_saturated(rows, row_max)
     of_total = xp.zeros_like(share) if grad_logsumexp is None else grad_logsumexp * share
 
     terms = []
     if grad_log_prob is not None and labels is not None:
-        g = xp.where(still | (at_label == -inf), 0.0, grad_log_prob)
+        g = xp.where(saturated | (at_label == -inf), 0.0, grad_log_prob)
         on_label = of_total * xp.exp(at_label) - g * xp.expm1(at_label - xp.log1p(sum_exp_m1))
         positions = backend.reduce.positions(exps, rows.axis)
         chosen = positions == cast(backend, labels, positions.dtype)
@@ -200,14 +202,14 @@ def score_grad(
     elif grad_logsumexp is not None:
         terms.append(exps * of_total)
     if grad_entropy is not None and mean_shifted is not None:
-        g = xp.where(still, 0.0, grad_entropy * share)
+        g = xp.where(saturated, 0.0, grad_entropy * share)
         terms.append(exps * (mean_shifted - finite_part(rows, shifted)) * g)
     for given, saved, weights in (
         (grad_mean_log_prob, mean_stats, None),
         (grad_target_log_prob, target_stats, targets),
     ):
         if given is not None and saved is not None:
-            each, rest, top = unpack(rows, xp.where(still, 0.0, saved * given))
+            each, rest, top = unpack(rows, xp.where(saturated, 0.0, saved * given))
             m = each if weights is None else each * cast(backend, weights, each.dtype)
             m = xp.where(shifted == -inf, 0.0, m if class_weight is None else m * class_weight)
             terms.append(log_prob_pullback(rows, shifted, exps, sum_exp_m1, m, rest, top))
@@ -227,8 +229,8 @@ def label_loss(rows: Rows, want: Names, *, labels: Array, ignore_index: int, mea
     total = backend.reduce.total(results["log_prob"])
     count = xp.ones_like(total)
     if mean:
-        counts = xp.astype(differs(backend, labels, ignore_index), total.dtype)
-        count = xp.maximum(backend.reduce.total(counts), count)
+        active = xp.astype(differs(backend, labels, ignore_index), total.dtype)
+        count = xp.maximum(backend.reduce.total(active), count)
     return {**results, "loss": 0 - total / count, "factor": -1 / count}
 
 

@@ -71,9 +71,9 @@ def softmax_output_grad(rows: Rows, want: Names, *, stats: Array, grad_output: A
 def _softmax_pullback(rows: Rows, p: Array, row_max: Array, g: Array) -> Array:
     """A constant added to g changes nothing. With g = 0 at a confident maximum, none cancels."""
     backend, xp = rows.backend, rows.backend.xp
-    still = is_saturated(rows, row_max)
-    if may_hold(backend, still) or not known_finite(backend, g):
-        g = xp.where((p == 0) | still, 0.0, g)
+    saturated = is_saturated(rows, row_max)
+    if may_hold(backend, saturated) or not known_finite(backend, g):
+        g = xp.where((p == 0) | saturated, 0.0, g)
     g = g - xp.sum(g * xp.round(backend.stop_gradient(p)), axis=rows.axis, keepdims=True)
     return p * (g - backend.reduce.sum(p * g, rows.axis))
 
@@ -89,9 +89,9 @@ def log_softmax_grad(rows: Rows, want: Names, *, stats: Array, grad_output: Arra
     """grad_z = g - p sum(g), where g counts as 0 at a log-probability of -inf."""
     backend, xp = rows.backend, rows.backend.xp
     row_max, sum_exp_m1, shifted, g = _restore(rows, stats, grad_output)
-    still, exps = is_saturated(rows, row_max), xp.exp(shifted)
-    if may_hold(backend, still) or not known_finite(backend, shifted):
-        g = xp.where((shifted == -inf) | still, 0.0, g)
+    saturated, exps = is_saturated(rows, row_max), xp.exp(shifted)
+    if may_hold(backend, saturated) or not known_finite(backend, shifted):
+        g = xp.where((shifted == -inf) | saturated, 0.0, g)
     if may_hold(backend, sum_exp_m1 < CONFIDENT - 1):
         on_top = g * xp.floor(exps)
         top = xp.sum(on_top, axis=rows.axis, keepdims=True)
@@ -130,7 +130,7 @@ def _restore(rows: Rows, stats: Array, g: Array) -> tuple[Array, Array, Array, A
     return row_max, sum_exp_m1, shifted, cast(rows.backend, g, shifted.dtype)
 
 
-def _is_unrounded(operands: Operands, moving: Names) -> bool:
+def _is_unrounded(operands: Operands, requires_grad: Names) -> bool:
     return bool(operands["x"].dtype.itemsize >= 4)
 
 

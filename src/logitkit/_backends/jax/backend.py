@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core.call import Call, with_rows
+from ..._core.call import OpCall, with_rows
 from ..._core.operation import Operation
 from ..._core.protocols import Rows, settings
 from ..._core.types import Array, Arrays, Names, Operands
@@ -62,7 +62,7 @@ class JaxBackend(GenericBackend):
         return result
 
     def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
-        call, operands = Call(op, rows.axis, want or op.default, None), with_rows(rows, operands)
+        call, operands = OpCall(op, rows.axis, want or op.default, None), with_rows(rows, operands)
         backend = PORTABLE_JAX if self.portable or getattr(settings, "portable", False) else JAX
         arrays = {name: value for name, value in operands.items() if isinstance(value, jax.Array)}
         meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
@@ -158,7 +158,7 @@ class _LoweredBackend(JaxBackend):
 
     apply = GenericBackend.apply
 
-    def evaluate(self, call: Call, operands: Operands) -> Arrays:
+    def evaluate(self, call: OpCall, operands: Operands) -> Arrays:
         own = call.own(operands)
         if not self.portable and self.on_cpu and ffi.serves(call, own):
             return ffi.launch(call, own, primitives.shapes(self, call, operands))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._core.call import Call
+from ..._core.call import OpCall
 from ..._core.types import Arrays, Operands
 from ..._kernels import cpu
 from ..numpy import has_kernel_dtypes
@@ -32,7 +32,7 @@ def is_available() -> bool:
     return True
 
 
-def serves(call: Call, own: Operands) -> bool:
+def serves(call: OpCall, own: Operands) -> bool:
     x = own["x"]
     fixed = x.ndim and all(isinstance(size, int) for size in x.shape)
     if not (fixed and call.op.kernel in cpu.CpuLauncher.kernels and has_kernel_dtypes(own, "fdeE")):
@@ -40,7 +40,7 @@ def serves(call: Call, own: Operands) -> bool:
     return bool(x.size and x.shape[call.axis] <= cpu.LONGEST_ROW and is_available())
 
 
-def launch(call: Call, own: Operands, results: dict[str, Any]) -> Arrays:
+def launch(call: OpCall, own: Operands, results: dict[str, Any]) -> Arrays:
     """`results` gives the shape and dtype of each."""
     own = {name: value for name, value in own.items() if name != "top_k_bound"}
     arrays = {name: value for name, value in own.items() if isinstance(value, jax.Array)}

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._core.call import Call, with_rows
+from ..._core.call import OpCall, with_rows
 from ..._core.operation import Operation
 from ..._core.protocols import Rows, settings
 from ..._core.types import Array, Arrays, DType, Names, Operands
 from ..._kernels import Launcher, cpu
 from ..generic import GenericBackend
 from . import internals, kernels
-from .autograd import BACKENDS, Differentiable, Job, Runner, Transformable, pullback
+from .autograd import BACKENDS, AutogradState, Differentiable, Runner, Transformable, pullback
 from .parts import TorchDtypes, TorchReductions, TorchSeeds
 
 T = TypeVar("T")
@@ -35,10 +35,10 @@ class TorchBackend(GenericBackend):
         return definition(*arguments)
 
     def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
-        call = Call(op, rows.axis, want or op.default, None)
+        call = OpCall(op, rows.axis, want or op.default, None)
         return self.dispatch(call, with_rows(rows, operands))
 
-    def dispatch(self, call: Call, operands: Operands) -> Arrays:
+    def dispatch(self, call: OpCall, operands: Operands) -> Arrays:
         eager, tracked = internals.is_eager(), False
         is_plain = internals.is_plain if eager else internals.will_be_plain
         for value in operands.values():
@@ -58,17 +58,17 @@ class TorchBackend(GenericBackend):
             return backend.differentiate(call, operands, backend.evaluate, backend.dispatch)
         return backend._dispatch_traced(call, operands)
 
-    def _dispatch_traced(self, call: Call, operands: Operands) -> Arrays:
+    def _dispatch_traced(self, call: OpCall, operands: Operands) -> Arrays:
         op, compiling = call.op, _is_compiling()
         stepwise = internals.in_forward_mode() or internals.is_recording()
         if not stepwise and internals.is_transforming():
             stepwise = compiling or not internals.only_grad_and_vmap()
         served = not self.portable and kernels.may_serve(op.kernel, call.own(operands))
-        tensors, constants, moving = _sorted_out(call, operands)
-        gradient = op.gradient_for(operands, moving) if moving else None
+        tensors, constants, requires_grad = partition_operands(call, operands)
+        gradient = op.gradient_for(operands, requires_grad) if requires_grad else None
         # Under torch.func a gradient is always differentiable, and seldom differentiated.
         whole = call.primal is not None or (
-            (served or op.loops) and (gradient is not None or not moving)
+            (served or op.loops) and (gradient is not None or not requires_grad)
         )
         if stepwise or not whole:
             return call.reference(self, operands, pullback)
@@ -77,26 +77,30 @@ class TorchBackend(GenericBackend):
 
             return compiled.apply(call, operands, self.portable)
         run = self.dispatch
-        job = Job(self, call, tuple(tensors), constants, moving, gradient, run, run)
-        return dict(zip(call.want, Transformable.apply(job, *tensors.values()), strict=False))
+        state = AutogradState(
+            self, call, tuple(tensors), constants, requires_grad, gradient, run, run
+        )
+        return dict(zip(call.want, Transformable.apply(state, *tensors.values()), strict=False))
 
     def differentiate(
-        self, call: Call, operands: Operands, evaluate: Runner, run_gradient: Runner
+        self, call: OpCall, operands: Operands, evaluate: Runner, run_gradient: Runner
     ) -> Arrays:
         """Run a call under plain autograd."""
-        tensors, constants, moving = _sorted_out(call, operands)
-        if not moving:
+        tensors, constants, requires_grad = partition_operands(call, operands)
+        if not requires_grad:
             return evaluate(call, operands)
-        gradient = call.op.gradient_for(operands, moving)
+        gradient = call.op.gradient_for(operands, requires_grad)
         if gradient is None:
             return call.reference(self, operands, pullback)
-        job = Job(self, call, tuple(tensors), constants, moving, gradient, evaluate, run_gradient)
-        return dict(zip(call.want, Differentiable.apply(job, *tensors.values()), strict=True))
+        state = AutogradState(
+            self, call, tuple(tensors), constants, requires_grad, gradient, evaluate, run_gradient
+        )
+        return dict(zip(call.want, Differentiable.apply(state, *tensors.values()), strict=True))
 
     def launcher(self, operands: Operands, axis: int) -> Launcher | None:
         return kernels.launcher(operands, axis)
 
-    def empty(self, call: Call, name: str, operands: Operands) -> Array:
+    def empty(self, call: OpCall, name: str, operands: Operands) -> Array:
         """Contiguous, as torch's own results are: callers view them."""
         result, x, dtype = call.op.results[name], operands["x"], call.dtype(name, self, operands)
         if result.size == "x" and dtype == x.dtype and type(x) is Tensor and x.is_contiguous():
@@ -212,17 +216,23 @@ class TorchBackend(GenericBackend):
         return super().threefry(*words)
 
 
-def _sorted_out(call: Call, operands: Operands) -> tuple[dict[str, Tensor], Operands, Names]:
+def partition_operands(
+    call: OpCall, operands: Operands
+) -> tuple[dict[str, Tensor], Operands, Names]:
     """The tensors, the other operands, and the names of those whose gradient is needed."""
     tensors, constants = {}, {}
-    moving: Names = ()
+    requires_grad: Names = ()
     for name, value in operands.items():
         if type(value) in _CONSTANTS or not isinstance(value, Tensor):
             constants[name] = value
         else:
             tensors[name] = value
-            moving += (name,) if value.requires_grad else ()
-    return tensors, constants, moving if call.op.differentiable and torch.is_grad_enabled() else ()
+            requires_grad += (name,) if value.requires_grad else ()
+    return (
+        tensors,
+        constants,
+        requires_grad if call.op.differentiable and torch.is_grad_enabled() else (),
+    )
 
 
 def _to_device(temporary: Tensor, like: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.call import Call
+from ..._core.call import OpCall
 from ..._core.operation import TABLE
 from ..._core.types import Arrays, Operands
 from ..._definitions.threefry import threefry
@@ -25,11 +25,11 @@ _LIBRARY = torch.library.Library("logitkit", "FRAGMENT")
 _LIBRARY.define("apply" + _SCHEMA)
 
 
-def apply(call: Call, operands: Operands, portable: bool) -> Arrays:
+def apply(call: OpCall, operands: Operands, portable: bool) -> Arrays:
     return _through(torch.ops.logitkit.apply, portable, call, operands)
 
 
-def _through(operator: Callable[..., Any], portable: bool, call: Call, operands: Any) -> Arrays:
+def _through(operator: Callable[..., Any], portable: bool, call: OpCall, operands: Any) -> Arrays:
     operands = call.own(operands)
     x, names, tensors, flag_names, flags = operands["x"], [], [], [], []
     for name, value in operands.items():
@@ -50,11 +50,11 @@ def _through(operator: Callable[..., Any], portable: bool, call: Call, operands:
     return {name: results[at] for at, name in enumerate(call.want)}
 
 
-def _unpack(function: Callable[[Any, Call, Operands], Any]) -> Callable[..., list[Tensor]]:
+def _unpack(function: Callable[[Any, OpCall, Operands], Any]) -> Callable[..., list[Tensor]]:
     def operator(
         op: str, axis: int, want: str, names: str, tensors: Any, flags: Any, portable: bool
     ) -> list[Tensor]:
-        call = Call(TABLE[op], axis, tuple(want.split(",")), None)
+        call = OpCall(TABLE[op], axis, tuple(want.split(",")), None)
         operands = dict(zip(names.split(","), [*tensors, *flags], strict=True))
         results = function(BACKENDS[portable], call, operands)
         return [results[name] for name in call.want]
@@ -63,12 +63,12 @@ def _unpack(function: Callable[[Any, Call, Operands], Any]) -> Callable[..., lis
 
 
 @torch.no_grad()
-def _real(backend: Any, call: Call, operands: Operands) -> Any:
+def _real(backend: Any, call: OpCall, operands: Operands) -> Any:
     detached = {n: v.detach() if isinstance(v, Tensor) else v for n, v in operands.items()}
     return {name: result.contiguous() for name, result in backend.dispatch(call, detached).items()}
 
 
-def _fake(backend: Any, call: Call, operands: Operands) -> Any:
+def _fake(backend: Any, call: OpCall, operands: Operands) -> Any:
     return {name: backend.empty(call, name, operands) for name in call.want}
 
 
@@ -78,10 +78,10 @@ _evaluate = torch.library.custom_op(
 _evaluate.register_fake(_unpack(_fake))
 
 
-def _with_autograd(backend: Any, call: Call, operands: Operands) -> Any:
+def _with_autograd(backend: Any, call: OpCall, operands: Operands) -> Any:
     opaque = functools.partial(_through, _evaluate, backend.portable)
 
-    def run_gradient(call: Call, operands: Operands) -> Arrays:
+    def run_gradient(call: OpCall, operands: Operands) -> Arrays:
         return (backend.dispatch if torch.is_grad_enabled() else opaque)(call, operands)
 
     return backend.differentiate(call, operands, opaque, run_gradient)

@@ -17,7 +17,7 @@ from torch.distributed.tensor import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from ..._core.call import Call
+from ..._core.call import OpCall
 from ..._core.types import Array, Arrays, DType, Operands
 from ..._definitions.heads import SHARED
 from ..._definitions.sampling import Words
@@ -90,7 +90,7 @@ class DTensorBackend(TorchBackend):
         rows = arguments[0]
         return definition(rows.replace(x=_place(rows.x, _layout(rows.x))), *arguments[1:])
 
-    def dispatch(self, call: Call, operands: Operands) -> Arrays:
+    def dispatch(self, call: OpCall, operands: Operands) -> Arrays:
         """Where rows are whole, or must be, each rank runs the operation on its own."""
         x, axis, op = operands["x"], call.axis, call.op
         layout = _layout(x)

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ..._core.call import Call
+from ..._core.call import OpCall
 from ..._core.types import Arrays, Operands
 from .backend import TORCH, TorchBackend
 
 
 class JaggedBackend(TorchBackend):
-    def dispatch(self, call: Call, operands: Operands) -> Arrays:
+    def dispatch(self, call: OpCall, operands: Operands) -> Arrays:
         x, tensors = operands["x"], {n: v for n, v in operands.items() if torch.is_tensor(v)}
         if not (call.op.rowwise and x.is_nested and call.axis) or isinstance(x.shape[1], int):
             return super().dispatch(call, operands)
@@ -24,7 +24,7 @@ class JaggedBackend(TorchBackend):
         if call.axis > 1:
             flat = {name: _values(tensor, lengths) for name, tensor in tensors.items()}
             results: Any = TORCH.dispatch(
-                Call(call.op, call.axis - 1, call.want, call.primal), {**operands, **flat}
+                OpCall(call.op, call.axis - 1, call.want, call.primal), {**operands, **flat}
             )
             return {name: nested(result) for name, result in results.items()}
 

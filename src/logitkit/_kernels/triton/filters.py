@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from ..._definitions.filters import SLACK
+from ..._definitions.filters import MASS_RTOL
 from .shift import exp_shifted, live_logits, scale_of, shift
 from .tiles import INF, Operand, Tile, Values, get, locate, moved, reduce_max, stretch, write
 
-_SLACK = tl.constexpr(SLACK)
+_MASS_RTOL = tl.constexpr(MASS_RTOL)
 
 
 @triton.jit
@@ -83,14 +83,14 @@ def keep_mask(
             floor == -INF, 0.0, ties * exp_shifted(floor, row_max, scale).to(tl.float64)
         )
         fraction = get(top_p, tile, 0, tl.float64)
-        limited, wanted = fraction < 1, total * fraction * (1 - _SLACK)
+        limited, wanted = fraction < 1, total * fraction * (1 - _MASS_RTOL)
         low = tl.where(limited, floor, row_max)
         found, missing = _boundary(x, where, tile, row_max, scale, low, wanted, True, SHAPE)
         needed = tl.maximum(
             tl.ceil(missing / exp_shifted(found, row_max, scale).to(tl.float64)), 1.0
         )
         floor, ties = tl.where(limited, found, floor), tl.where(limited, needed, ties)
-    least = tl.log(get(min_p, tile)) - _SLACK
+    least = tl.log(get(min_p, tile)) - _MASS_RTOL
 
     part, left = tl.full((), 0, tl.int64), tl.minimum(ties, 2.0**62).to(tl.int64)
     while part * SHAPE[1] < tile.length:
