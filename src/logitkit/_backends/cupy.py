@@ -40,7 +40,7 @@ MEMORY = _Memory()
 class _Reductions(GenericReductions):
     def histogram(self, indices: Array, length: int, dtype: DType) -> Array:
         counts = cupy.zeros((*indices.shape[:-1], length), dtype)
-        rows = cupy.indices(indices.shape, sparse=True)[:-1]
+        rows = [self.positions(indices, axis) for axis in range(indices.ndim - 1)]
         cupy.add.at(counts, (*rows, indices), 1)
         return counts
 
