@@ -7,6 +7,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -218,6 +219,27 @@ def types(session):
 def oldest(session):
     """The suite on the oldest NumPy and array-api-compat that pyproject.toml allows."""
     pytest(session, shared(session, "oldest"), cover="values")
+
+
+@nox.session(default=False, requires=["dist"])
+def extras(session):
+    """The plots and the command's files, on the oldest matplotlib, safetensors and ml_dtypes."""
+    row = VERSIONS["versions"]["oldest"] | VERSIONS["extras"]
+    install(session, *TESTING, "pandas", "scipy", *pins(row, *VERSIONS["extras"]))
+    install_wheel(session, session.cache_dir / "dist")
+    without_frameworks = "not (torch or jax or test_check or port_example)"
+    arguments = [*files("tests/validate", "plot", "cli"), "-k", without_frameworks]
+    # That matplotlib uses names that today's pyparsing deprecates.
+    pytest(session, "python", *arguments, "-Wignore::pyparsing.PyparsingDeprecationWarning")
+
+
+@nox.session(name="cupy-names")
+def cupy_names(session):
+    """Each CuPy name and keyword in the source exists in CuPy. It needs no GPU."""
+    if sys.platform == "darwin":
+        session.skip("not run: CuPy has no macOS build")
+    install(session, *pins(VERSIONS["default"]), "cupy-cuda13x")
+    session.run("python", "scripts/cupy_names.py")
 
 
 @nox.session(requires=["env(torch)"])

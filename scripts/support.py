@@ -14,6 +14,9 @@ TITLES = {
     "torch": "PyTorch",
     "jax": "JAX",
     "dask": "Dask",
+    "matplotlib": "matplotlib",
+    "safetensors": "safetensors",
+    "ml_dtypes": "ml_dtypes",
 }
 
 
@@ -34,7 +37,7 @@ def floors():
 def tested(name):
     """The versions of one of them that the tests run on, oldest first."""
     data = read("tests/versions.toml")
-    rows = [data["default"], data["wheel"], *data["versions"].values()]
+    rows = [data["default"], data["wheel"], data["extras"], *data["versions"].values()]
     versions = {row[name] for row in rows if name in row}
     return sorted(versions, key=lambda text: ([*map(int, re.findall(r"\d+", text))], text))
 

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,7 @@ import safetensors.numpy
 
 import logitkit as lk
 from logitkit import _cli
+from logitkit._kernels import cpu
 from logitkit.validate import _check
 
 A = (3 * np.random.default_rng(0).normal(size=(30, 40))).astype(np.float32)
@@ -181,12 +183,14 @@ def one_dtype(monkeypatch):
 
 
 @pytest.mark.usefixtures("one_dtype")
-def test_check_says_when_there_are_no_kernels(run):
+@pytest.mark.parametrize(("platform", "cure"), [("linux", "C++ compiler"), ("win32", "WSL")])
+def test_check_says_when_there_are_no_kernels(run, monkeypatch, platform, cure):
+    monkeypatch.setattr(cpu, "sys", SimpleNamespace(platform=platform))
     with lk.portable():
         status, out, _ = run("check", "--backend", "numpy")
     assert status == 0
-    assert "no C++ kernels" in out
-    assert "Reinstall" in out
+    assert "without its C++ kernels" in out
+    assert [word for word in ("C++ compiler", "WSL") if word in out] == [cure]
 
 
 @pytest.mark.usefixtures("one_dtype")

@@ -1,12 +1,10 @@
 import itertools
 
-import jax.numpy as jnp
 import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.special
-import torch
 from matplotlib import pyplot
 
 from logitkit import plot
@@ -29,15 +27,19 @@ def heights(ax):
     return [[bar.get_height() for bar in bars] for bars in ax.containers]
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        list,
-        np.float16,
-        lambda x: torch.tensor([x], dtype=torch.bfloat16, requires_grad=True),
-        lambda x: jnp.array(x, jnp.bfloat16),
-    ],
-)
+def on_torch(x):
+    import torch  # the session `extras` has neither framework
+
+    return torch.tensor([x], dtype=torch.bfloat16, requires_grad=True)
+
+
+def on_jax(x):
+    import jax.numpy as jnp
+
+    return jnp.array(x, jnp.bfloat16)
+
+
+@pytest.mark.parametrize("make", [list, np.float16, on_torch, on_jax])
 def test_probabilities_of_any_array(make):
     ax = plot.probabilities(make([1.0, 2.0, 0.5]), ["cat", "dog", "fox"])
     assert texts(ax.get_xticklabels()) == ["cat", "dog", "fox"]

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 import warnings
 from typing import Any
 
@@ -53,11 +54,16 @@ def note_missing(entries: int) -> None:
         _warn_missing()
 
 
+def explain_missing() -> str:
+    cure = "install a wheel, or a C++ compiler and then logitkit again"
+    if sys.platform == "win32":
+        cure = "they do not build on Windows, but do under WSL"
+    return (
+        "logitkit was installed without its C++ kernels, so large calls on a CPU are several "
+        f"times slower; {cure}"
+    )
+
+
 @functools.cache
 def _warn_missing() -> None:
-    warnings.warn(
-        "logitkit was installed without its C++ kernels, so large calls are several times slower; "
-        "install a wheel, or a C++ compiler and then logitkit again",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+    warnings.warn(explain_missing(), RuntimeWarning, stacklevel=2)

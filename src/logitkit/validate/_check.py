@@ -10,17 +10,12 @@ import numpy as np
 
 from logitkit import code_path, cross_entropy, log_softmax, logsumexp, portable, softmax
 
+from .._kernels.cpu import explain_missing
 from ._audit import OPS, audit
 from ._audit.report import AuditReport
 from ._common.backends import Backend, find_backends
 from ._common.host import FORMATS
 from ._common.report import Report, one_line, table
-
-_NO_KERNELS = (
-    "This install has no C++ kernels, so NumPy arrays and CPU tensors run several times slower.\n"
-    "Reinstall logitkit from a wheel for this platform, or from source with a C++ compiler\n"
-    "installed; `pip install -v --no-cache-dir` shows why a build fails."
-)
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,7 @@ class InstallReport(Report):
         lines += [f"FAIL: {name} raised {error}" for name, error in self.raised.items()]
         lines += [f"not run: {name} ({reason})" for name, reason in self.not_run.items()]
         if not self.cpu_kernels:
-            lines.append(_NO_KERNELS)
+            lines.append(f"{explain_missing()}.")
         return "\n".join(lines + details)
 
 
