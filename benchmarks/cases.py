@@ -120,6 +120,7 @@ TABLE = [
         "fit_temperature",
         (i.LOGITS, i.INFORMED_LABELS),
         {"arguments": (i.LOGITS, i.SOME_INFORMED_LABELS), "ignore_index": IGNORE} | SAMPLE_WEIGHT,
+        {"arguments": (i.PREDICTIONS, i.INFORMED_LABELS), "probabilities": True},
     ),
     cases("filter_logits", (i.LOGITS,), TOP_K, TOP_P, MIN_P | WHERE, **TEMPERATURE),
     cases(

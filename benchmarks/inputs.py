@@ -62,8 +62,8 @@ def _informed_labels(shape):
     return np.where(np.arange(best.size).reshape(best.shape) % 3, best, labels(shape))
 
 
-def _probabilities(shape):
-    masses = np.exp(normal(shape.dims, 1, seed=4))
+def _probabilities(shape, seed=4):
+    masses = np.exp(normal(shape.dims, 1, seed))
     return masses / masses.sum(shape.axis, keepdims=True)
 
 
@@ -109,6 +109,7 @@ SOME_INFORMED_LABELS = Input(
 )
 SEVERAL_INDICES = Input(lambda s: _indices(s, s.with_classes(min(8, s.classes))))
 PROBABILITIES = Input(_probabilities, narrow=True)
+PREDICTIONS = Input(lambda s: _probabilities(s, seed=0), narrow=True)  # Ranked as LOGITS are.
 BITS = Input(lambda s: (normal(s.dims, seed=4) > 0).astype(np.float32), narrow=True)
 HISTORY = Input(_history)
 PADDED_HISTORY = Input(lambda s: _history(s, padded=True))

@@ -75,7 +75,7 @@ def test_a_bad_binary_target_or_weight_raises_or_marks_its_entry(backend, name, 
         assert np.argwhere(np.isnan(result)).tolist() == [[2, 1]]
 
 
-@pytest.mark.parametrize("scale", [1e-3, 1, 300])
+@pytest.mark.parametrize("scale", [1e-8, 1, 300, 1e30])
 def test_fit_temperature_finds_the_minimum(backend, scale):
     x, rng = normal(24, 5, scale=2), np.random.default_rng(1)
     labels, weight = np.int32((x + 2 * rng.gumbel(size=x.shape)).argmax(-1)), f32(rng.random(24))
@@ -101,9 +101,36 @@ def test_fit_temperature_finds_the_minimum(backend, scale):
     ],
     ids=str,
 )
-def test_fit_temperature_says_why_there_is_no_minimum(backend, labels, message):
+@pytest.mark.parametrize("scale", [1.0, 1e-8])
+def test_fit_temperature_says_why_there_is_no_minimum(backend, labels, message, scale):
     with pytest.raises(ValueError, match=message):
-        lk.fit_temperature(backend.asarray([[1.0, 0, -inf], [0, 1, -inf]]), labels)
+        lk.fit_temperature(backend.asarray([[scale, 0, -inf], [0, scale, -inf]]), labels)
+
+
+def test_constant_logits_hold_no_signal(backend):
+    with pytest.raises(ValueError, match="no signal"):
+        lk.fit_temperature(backend.asarray([[2.0, 2, -inf], [0, 0, 0]]), [0, 1])
+
+
+@pytest.mark.parametrize("row", [[0.9, 0.1], [0.1], 0.1], ids=str)
+def test_fit_temperature_refuses_probabilities_unless_declared(backend, row):
+    p, labels = f32([row] * 12), np.int32([0, 0, 0, 1, *[7] * 8])
+    p[4:] = -5
+    fit = functools.partial(lk.fit_temperature, backend.asarray(p), labels, ignore_index=7)
+    with pytest.raises(ValueError, match="look like probabilities"):
+        fit()
+    assert fit(probabilities=True) == pytest.approx(2, rel=1e-4)  # log(9) / log(3)
+    with pytest.raises(ValueError, match="4 of the rows are no probabilities"):
+        lk.fit_temperature(backend.asarray(p * 20), labels, ignore_index=7, probabilities=True)
+
+
+@pytest.mark.parametrize(("shape", "of_labels"), [(-1, -1), ((-1, 1), -1), ((-1, 1), (-1, 1))])
+def test_one_logit_an_example_is_a_binary_classifier(backend, shape, of_labels):
+    x, labels = f32([0.5] * 4 + [inf]), np.array([True, False, True, True, True])
+    x, labels = backend.asarray(x.reshape(shape)), backend.asarray(labels.reshape(of_labels))
+    found = lk.fit_temperature(x, labels, sample_weight=f32([1, 1, 1, 1, 0]), probabilities=False)
+    assert found == pytest.approx(0.5 / np.log(3), rel=1e-4)
+    assert lk.fit_temperature(x, labels) == pytest.approx(found, rel=1e-4)
 
 
 WEIGHTS = f32([[1, 2, 0, 4, 0.5], [-1, 2, 0, -3, 1], [-1, -1, 0, -2, -1], [3, 0, 0, 0, -1]])

@@ -118,10 +118,13 @@ class SciPy(NumPyStyle):
             softplus *= 1 + (pos_weight - 1) * y
         return self.reduce((1 - y) * x + softplus, reduction, sample_weight)
 
-    def fit_temperature(self, x, y, axis=-1, ignore_index=None, sample_weight=None):
+    def fit_temperature(
+        self, x, y, axis=-1, ignore_index=None, sample_weight=None, probabilities=None
+    ):
         # What CalibratedClassifierCV(method="temperature") fits, without its cross-validation.
         from sklearn.calibration import _TemperatureScaling
 
+        x = self.xp.log(x) if probabilities else x
         x, y = self.xp.moveaxis(x, axis, -1).reshape(y.size, -1), y.ravel()
         counts = slice(None) if ignore_index is None else y != ignore_index
         weights = None if sample_weight is None else sample_weight.ravel()[counts]

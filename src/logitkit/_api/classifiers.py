@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from .._core.alignment import one_axis
 from .._definitions import binary, calibration
+from .._definitions.probabilities import check_declaration, check_survey
 from .arguments import (
     WEIGHTS,
     accept,
@@ -72,6 +74,7 @@ def fit_temperature(
     axis: int = -1,
     ignore_index: int = -100,
     sample_weight: ArrayLike | None = None,
+    probabilities: bool | None = None,
 ) -> float:
     """Return the temperature that minimises the mean cross-entropy, to 1e-4 relatively.
 
@@ -79,11 +82,13 @@ def fit_temperature(
     be traced.
 
     Args:
-        logits: Raw scores.
-        targets: Class indices of the batch shape.
+        logits: Raw scores. One an example, of shape `(n,)` or `(n, 1)`, is a binary classifier's.
+        targets: Class indices, or booleans, of the batch shape.
         axis: The axis of the classes.
         ignore_index: The index that marks a row to ignore.
         sample_weight: One weight, or boolean, a row.
+        probabilities: True if `logits` holds probabilities, and False if it does not. By default,
+            rows that look like probabilities are refused.
 
     Raises:
         ValueError: If the minimum lies at 0 (no mistakes) or at infinity (no signal).
@@ -93,15 +98,24 @@ def fit_temperature(
         1.8205
     """
     backend, rows = accept("logits", logits, axis, 1.0, None)
-    given = as_operand(backend, rows.x, "targets", targets, ("integer",))
+    given = as_operand(backend, rows.x, "targets", targets, ("integer", "bool"))
     options = loss_options(backend, rows.x, "mean", ignore_index, None, sample_weight, 0.0, 0.0)
-
-    def slopes(temperature: float | None) -> list[float]:
-        tempered, ends = rows.replace(temperature=temperature), temperature is None
-        found = backend.run(calibration.temperature_slopes, tempered, given, options, ends)
-        return [float(value) for value in found]
-
-    cold, hot, total = slopes(None)
-    if total == 0:
+    check_declaration(probabilities)
+    rows = rows.replace(axis=one_axis(rows.axis, rows.x.shape))
+    if rows.x.ndim == 1 and tuple(given.shape) == tuple(rows.x.shape):
+        rows = rows.map(lambda array: array[:, None], axis=1)
+    outputs, is_binary = rows.x, rows.x.shape[rows.axis] == 1
+    if is_binary:
+        refuse_mask("logits", rows)
+    if is_binary or probabilities:
+        rows = rows.replace(x=backend.run(calibration.classifier_logits, rows, bool(probabilities)))
+    labels, weight, *counts = backend.run(calibration.examples, rows, outputs, given, options)
+    if float(counts[-1]) == 0:
         raise ValueError("no row counts: every target is ignored or has a sample_weight of 0")
-    return calibration.fit_temperature(lambda temperature: slopes(temperature)[0], cold, hot)
+    check_survey(probabilities, *map(float, counts))
+
+    def excess_at(temperature: float, over: str) -> float:
+        tempered = rows.replace(temperature=temperature)
+        return float(backend.run(calibration.excess, tempered, labels, weight, over))
+
+    return calibration.fit_temperature(excess_at)

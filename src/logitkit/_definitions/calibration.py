@@ -1,13 +1,17 @@
-"""The temperature that calibrates a classifier."""
+"""The temperature that calibrates a classifier.
+
+With z = (x - max(x)) / T, the loss's derivative in 1 / T is T (sum(p z) - z[label]). The loss is
+convex in 1 / T, so the best temperature is where the mean of sum(p z) - z[label] changes sign.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 
-from .._core.alignment import align, batch_shape
+from .._core.alignment import align, as_float, batch_shape, cast
 from .._core.protocols import Rows
-from .._core.types import Array, Names
+from .._core.types import Array
 from .losses import (
     LossOptions,
     active_rows,
@@ -17,47 +21,60 @@ from .losses import (
     mean_scale,
     require_classes,
 )
+from .probabilities import as_logits, survey
 from .score import SCORE, SKIP, canonical_labels, differs
-from .shift import unpack
+from .shift import live_logits, unpack
 
 _TOLERANCE = 1e-6
 
 
-def temperature_slopes(rows: Rows, targets: Array, options: LossOptions, ends: bool) -> list[Array]:
-    """The mean of sum(p z) - z[label], which has the sign of the loss's slope in 1 / temperature.
-
-    With `ends`, its limits at temperature 0 and at infinity instead, per unit of 1 / temperature.
-    """
+def classifier_logits(rows: Rows, probabilities: bool) -> Array:
     rows = align(rows).map(rows.backend.stop_gradient)
-    backend, xp, shape = rows.backend, rows.backend.xp, tuple(rows.x.shape)
-    if tuple(targets.shape) != batch_shape(shape, (rows.axis,)):
+    return as_logits(rows.backend.xp, live_logits(rows), rows.axis, probabilities)
+
+
+def examples(rows: Rows, given: Array, targets: Array, options: LossOptions) -> list[Array]:
+    """Each row's label and share of the mean, then the `survey` of what the caller has `given`."""
+    rows = align(rows).map(rows.backend.stop_gradient)
+    backend, xp, shape = rows.backend, rows.backend.xp, tuple(given.shape)
+    batch = batch_shape(shape, (rows.axis,))
+    if tuple(targets.shape) == batch:
+        targets = xp.expand_dims(targets, axis=rows.axis)
+    elif tuple(targets.shape) != shape or shape[rows.axis] != 1:
         raise ValueError(
             f"targets has shape {tuple(targets.shape)}, but logits of shape {shape} need class "
-            f"indices of shape {batch_shape(shape, (rows.axis,))}"
+            f"indices of shape {batch}"
         )
     require_classes(rows, "targets")
-    options, targets = align_options(rows, options), xp.expand_dims(targets, axis=rows.axis)
+    if backend.dtypes.kind(targets.dtype) == "bool":
+        targets = cast(backend, targets, backend.dtypes.index(targets))
+    options = align_options(rows, options)
     active = both(active_rows(rows, options), differs(backend, targets, options.ignore_index))
-    labels = canonical_labels(rows, targets, active)
+    check_labels(rows, "targets", targets, lambda: active)
     weight = xp.astype(active, backend.dtypes.compute(rows.x.dtype))
     weight = backend.stop_gradient(weight * mean_scale(rows, options.sample_weight, weight))
-    if ends:
-        check_labels(rows, "targets", targets, lambda: active)
-        want: Names = ("log_prob", "mean_log_prob", "stats")
-    else:
-        want = ("log_prob", "entropy", "mean_shifted", "stats")
-    scores = backend.apply(SCORE, rows, want, labels=labels, ignore_index=SKIP)
-    at_label = unpack(rows, scores["stats"])[2]
-    if ends:
-        terms = [-at_label, scores["mean_log_prob"] - scores["log_prob"], xp.ones_like(weight)]
-    else:
-        terms = [scores["mean_shifted"] - at_label]
-    return [backend.reduce.total(xp.where(active, weight * term, 0.0)) for term in terms]
+    given = live_logits(rows.replace(x=as_float(backend, backend.stop_gradient(given))))
+    labels = canonical_labels(rows, targets, active)
+    return [labels, weight, *survey(backend, given, rows.axis, active)]
 
 
-def fit_temperature(slope: Callable[[float], float], cold: float, hot: float) -> float:
-    """Where `slope` is 0. The loss is convex in 1 / temperature, so there is one such place."""
-    if not math.isfinite(cold + hot):
+def excess(rows: Rows, labels: Array, weight: Array, over: str) -> Array:
+    """The mean of how far z[label] lies below the row's "max", "mean" or "expected" z."""
+    rows = align(rows).map(rows.backend.stop_gradient)
+    want = {"max": (), "mean": ("mean_log_prob",), "expected": ("entropy", "mean_shifted")}[over]
+    want = ("log_prob", *want, "stats")
+    scores = rows.backend.apply(SCORE, rows, want, labels=labels, ignore_index=SKIP)
+    if over == "mean":
+        gap = scores["mean_log_prob"] - scores["log_prob"]
+    else:
+        gap = scores.get("mean_shifted", 0.0) - unpack(rows, scores["stats"])[2]
+    return rows.backend.reduce.total(weight * gap)
+
+
+def fit_temperature(excess_at: Callable[[float, str], float]) -> float:
+    """Find the root of the expected `excess`. At T = 0 that is the max's, and at inf the mean's."""
+    mistakes = excess_at(1.0, "max")
+    if not math.isfinite(mistakes):
         raise ValueError(
             "the loss is not finite at any temperature: a row that counts holds NaN or +inf, or "
             "its target is no live class"
@@ -66,19 +83,20 @@ def fit_temperature(slope: Callable[[float], float], cold: float, hot: float) ->
         "the best temperature is infinite: the logits hold no signal, as the targets score no "
         "higher than the average class"
     )
-    if hot >= -_TOLERANCE * cold:
+    # The mean is a difference of log-probabilities, which is accurate at the logits' own scale.
+    if excess_at(mistakes, "mean") >= -_TOLERANCE:
         raise no_signal
-    if cold <= 0:
+    if mistakes == 0:
         raise ValueError(
             "the best temperature is 0: the logits make no mistakes on these targets; fit it on "
             "held-out examples"
         )
 
     def f(log_temperature: float) -> float:
-        return slope(math.exp(log_temperature))
+        return excess_at(math.exp(log_temperature), "expected")
 
     # Step outwards in log T until the sign changes, then close in by the Illinois method.
-    a = math.log(cold)
+    a = math.log(mistakes)
     fa = f(a)
     b, fb, step = a, fa, math.copysign(1.0, fa)
     while fa * fb > 0:
