@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 from .._backends.generic import GenericBackend
 from .._core.alignment import SMALLEST
 from .._core.protocols import Rows
+from .._core.types import DType
 from .._definitions import linear
 from .._definitions.linear import Layer
 from .arguments import (
@@ -227,7 +228,20 @@ def _layer(
         return value
 
     refuse_mask(side + "hidden", rows)
-    weight = as_operand(backend, rows.x, side + "weight", weight, REAL)
+    if getattr(hidden, "is_nested", False):
+        raise TypeError(
+            f"{side}hidden is a nested tensor, but must be a dense one; pass its tokens as "
+            f"{side}hidden.contiguous().values(), and do the same for each nested argument"
+        )
+    typed, weight = (
+        hasattr(weight, "dtype"),
+        as_operand(backend, rows.x, side + "weight", weight, REAL),
+    )
+    if typed and _is_quantised(backend, weight.dtype, hidden.dtype):
+        raise TypeError(
+            f"{side}weight has dtype {weight.dtype} but {side}hidden has {hidden.dtype}; "
+            "dequantise the weight with its scales first, or cast it if it has none"
+        )
     if hidden.ndim == 0 or weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:
         raise ValueError(
             f"{side}weight has shape {tuple(weight.shape)}, but must be (classes, features), where "
@@ -244,6 +258,13 @@ def _layer(
     return Layer(
         hidden, weight, bias, scale, None if softcap is None else one_value("softcap", softcap)
     )
+
+
+def _is_quantised(backend: GenericBackend, weight: DType, hidden: DType) -> bool:
+    """Whether the weight is integers or 8-bit floats, which mean nothing without their scales."""
+    if backend.dtypes.kind(hidden) != "float" or weight == hidden:
+        return False
+    return backend.dtypes.kind(weight) == "integer" or getattr(weight, "itemsize", 0) == 1
 
 
 def _accept_rest(

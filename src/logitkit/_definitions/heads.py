@@ -21,7 +21,9 @@ from .._core.alignment import as_array, cast
 from .._core.errors import may_hold
 from .._core.protocols import Backend, Rows
 from .._core.types import Array, Arrays, Names, Operands
+from .argmax import top_class
 from .score import SKIP
+from .shift import pack
 
 _WIDEST_BLOCK = 4096
 _BY_CLASS = ("weight", "bias", "q_weight", "q_bias", "class_weight")
@@ -39,7 +41,7 @@ class Head(NamedTuple):
     logits: str
 
 
-P_HEAD = Head("x", "weight", "bias", "scale", "softcap", "x")
+P_HEAD = Head("x", "weight", "bias", "scale", "softcap", "x_logits")
 Q_HEAD = Head("q_hidden", "q_weight", "q_bias", "q_scale", "q_softcap", "q")
 
 
@@ -64,12 +66,16 @@ def forward(ops: HeadOps, backend: Backend, operands: Operands, want: Names, out
 
 
 def backward(ops: HeadOps, backend: Backend, operands: Operands, requires_grad: Names) -> Arrays:
-    tokens, classes = operands["x"].shape[0], operands["weight"].shape[0]
-    trained = any(head.weight in requires_grad for head in ops.heads)
-    fixed = isinstance(tokens, int) and not backend.is_split(operands["weight"])
-    if trained and fixed and 0 < tokens < classes:
+    if operands.get("maxima") is not None and not backend.is_split(operands["weight"]):
         return _by_classes(ops, backend, operands, requires_grad)
     return _by_tokens(ops, backend, operands, (), requires_grad, None)
+
+
+def suits_classes(operands: Operands, requires_grad: Names) -> bool:
+    """Whether to take the gradient by blocks of classes. A float32 must hold a class's index."""
+    tokens, classes = operands["x"].shape[0], operands["weight"].shape[0]
+    trained = P_HEAD.weight in requires_grad or Q_HEAD.weight in requires_grad
+    return trained and isinstance(tokens, int) and 0 < tokens < classes <= 2**24
 
 
 def _by_tokens(
@@ -85,12 +91,14 @@ def _by_tokens(
     def step(sums: Arrays, chunk: Arrays) -> tuple[Arrays, Arrays]:
         tile = _without_skipped(ops, backend, {**operands, **chunk})
         rows, tile, tanhs = _project(ops, backend, tile, projectors)
-        results = ops.score(rows, tile, (*want, "saved") if requires_grad else want) if want else {}
-        own = {name: results[name] for name in want}
+        # The backward pass scores its own logits, which may differ from the forward pass's.
+        also: Names = ("entropy",) if tile.get("grad_entropy") is not None else ()
+        results = ops.score(rows, tile, (*want, *also, "saved") if requires_grad else want)
+        if "maxima" in want:
+            results["maxima"] = _maxima(ops, rows, tile)
+        own, tile["saved"] = {name: results[name] for name in want}, results.get("saved")
         if requires_grad and early is not None:
-            tile.update(
-                {"saved": results["saved"], "grad_" + early: backend.xp.ones_like(own[early])}
-            )
+            tile["grad_" + early] = backend.xp.ones_like(own[early])
         found = _back_project(ops, rows, tile, tanhs, requires_grad, sums) if requires_grad else {}
         return {name: found.pop(name) for name in sums}, {**own, **found}
 
@@ -115,6 +123,10 @@ def _by_classes(ops: HeadOps, backend: Backend, operands: Operands, requires_gra
         if "where" in block:
             tile["where"] = xp.permute_dims(block["where"], (1, 0))
         rows, tile, tanhs = _project(ops, backend, tile, projectors)
+        for at, head in enumerate(ops.heads):
+            maximum = tile["maxima"][:, 2 * at : 2 * at + 2]
+            tile[head.logits] = _with_maximum(backend, tile[head.logits], maximum, block["classes"])
+        rows = rows.replace(x=tile["x_logits"])
         found = _back_project(ops, rows, tile, tanhs, requires_grad, sums)
         return {name: found.pop(name) for name in sums}, found
 
@@ -122,6 +134,26 @@ def _by_classes(ops: HeadOps, backend: Backend, operands: Operands, requires_gra
     sums = _zeros(backend, operands, [name for name in requires_grad if name not in _BY_CLASS])
     sums, joined = backend.scan(step, sums, per_class, size)
     return {**sums, **joined}
+
+
+def _maxima(ops: HeadOps, rows: Rows, tile: Operands) -> Array:
+    """For each head, two columns: the index and the value of a token's largest logit."""
+    backend, columns = rows.backend, []
+    for head in ops.heads:
+        index = top_class(rows.replace(x=tile[head.logits]))
+        columns += [index, backend.reduce.pick(tile[head.logits], index, 1)]
+    return pack(rows, *[cast(backend, c, backend.dtypes.compute(rows.x.dtype)) for c in columns])
+
+
+def _with_maximum(backend: Backend, logits: Array, maximum: Array, classes: Array) -> Array:
+    """Give a block of recomputed logits exactly the maximum that the forward pass saw.
+
+    A product of another shape rounds differently, and (logit - maximum) / temperature would
+    magnify that last bit without bound.
+    """
+    xp, value = backend.xp, cast(backend, maximum[:, 1:], logits.dtype)
+    is_top = classes[None, :] == cast(backend, maximum[:, :1], classes.dtype)
+    return xp.where(is_top, value, xp.minimum(logits, value))
 
 
 def _project(
@@ -135,7 +167,10 @@ def _project(
     for head, project in zip(ops.heads, projectors, strict=True):
         hidden, bias = tile[head.hidden], tile.get(head.bias)
         z = project(hidden, cast(backend, tile[head.weight], hidden.dtype))
-        scale, softcap = [_like(backend, tile.get(name), z) for name in (head.scale, head.softcap)]
+        scale, softcap, dtype = tile.get(head.scale), tile.get(head.softcap), z.dtype
+        if scale is not None or softcap is not None:  # float16 may hold neither, nor z / softcap.
+            z = cast(backend, z, backend.dtypes.compute(dtype))
+        scale, softcap = _like(backend, scale, z), _like(backend, softcap, z)
         in_place, dead, tanh = not backend.differentiating(z, bias, softcap), None, None
         if bias is not None:
             bias = cast(backend, bias, z.dtype)[None, :]
@@ -147,12 +182,12 @@ def _project(
         if softcap is not None:
             tanh = xp.tanh(operator.itruediv(z, softcap) if in_place else z / softcap)
             z = tanh * softcap if dead is None else xp.where(dead, -inf, tanh * softcap)
-        logits[head.logits] = z
+        logits[head.logits] = cast(backend, z, dtype)
         tanhs.append(tanh)
     where = tile["where"]
     if tile.get("mask_of_token") is not None:
         where = xp.take(where, backend.reduce.squeeze(tile["mask_of_token"], 1), axis=0)
-    rows = Rows(backend, logits.pop("x"), 1, tile["temperature"], where)
+    rows = Rows(backend, logits["x_logits"], 1, tile["temperature"], where)
     return rows, {**tile, **logits}, tanhs
 
 
@@ -171,7 +206,7 @@ def _back_project(
         for h in ops.heads
         if h.hidden in requires_grad or h.weight in requires_grad or h.bias in requires_grad
     ]
-    want = tuple(["grad_" + head.logits for head in heads])
+    want = tuple(["grad_x" if head is P_HEAD else "grad_q" for head in heads])
     want += ("grad_temperature",) if "temperature" in requires_grad else ()
     gradients, found = ops.gradient(rows, tile, want) if want else {}, {}
 
@@ -183,11 +218,13 @@ def _back_project(
     for head, tanh in zip(ops.heads, tanhs, strict=True):
         if head not in heads:
             continue
-        g = gradients["grad_" + head.logits]
+        g = gradients["grad_x" if head is P_HEAD else "grad_q"]
         if tanh is not None:
-            g = g * (1 - tanh * tanh)
+            g = cast(backend, g, tanh.dtype) * (1 - tanh * tanh)
         if tile.get(head.scale) is not None:
+            g = cast(backend, g, backend.dtypes.compute(g.dtype))
             g = g * _like(backend, tile[head.scale], g)
+        g = cast(backend, g, rows.x.dtype if head is P_HEAD else tile["q"].dtype)
         for name, other, axis in ((head.hidden, head.weight, 1), (head.weight, head.hidden, 0)):
             if name in requires_grad:
                 total = sums.get("grad_" + name)

@@ -356,7 +356,11 @@ def _declare(
     common: dict[str, Any] = {"flags": ("chunk_size",), "rowwise": False, "loops": True}
     definition = linear_score_grad if scoring else linear_kl_grad
     reads = (*operands, "saved", *given)
-    gradients = [Operation(name + "_grad", definition, late, operands=reads, **common)]
+    blocks: dict[str, Any] = {"operands": (*reads, "maxima"), "suits": heads.suits_classes}
+    gradients = [
+        Operation(name + "_grad_by_classes", definition, late, **blocks, **common),
+        Operation(name + "_grad", definition, late, operands=reads, **common),
+    ]
     if early:
         scaled = {"grad_" + n: late["grad_" + n] for n in early}
         options: dict[str, Any] = {"suits": _suits_early, "rowwise": False}
@@ -365,6 +369,7 @@ def _declare(
             0, Operation(name + "_early", early_grad, scaled, operands=reads, **options)
         )
     results = results | units | {"saved": Result(saved, saved_for="any")}
+    results["maxima"] = Result(2 * len(ops.heads), saved_for="any")
     definition = linear_score if scoring else linear_kl
     return Operation(name, definition, results, operands=operands, gradients=gradients, **common)
 

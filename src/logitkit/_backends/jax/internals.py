@@ -14,6 +14,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 _THREEFRY = sys.modules.get("jax._src.random.threefry2x32") or sys.modules["jax._src.prng"]
 threefry2x32 = _THREEFRY.threefry2x32_p.bind
 
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # JAX 0.7
+
 _RUN_AT_ONCE = ("EvalTrace", "JVPTrace", "LinearizeTrace")
 
 

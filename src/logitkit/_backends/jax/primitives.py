@@ -19,6 +19,7 @@ from ..._core.call import OpCall, sum_to_shape
 from ..._core.types import Arrays, Names, Operands
 from . import internals
 from .internals import Primitive
+from .parts import has_x64
 
 _OPERATION, _TANGENT = Primitive("logitkit"), Primitive("logitkit_tangent")
 _OPERATION.multiple_results = _TANGENT.multiple_results = True
@@ -31,6 +32,8 @@ class PrimitiveParams(NamedTuple):
     call: OpCall
     names: Names
     constants: tuple[tuple[str, Any], ...]
+    x64: bool
+    precision: str | None
 
     def operands(self, arrays: Sequence[Any]) -> Operands:
         return dict(self.constants) | dict(zip(self.names, arrays, strict=True))
@@ -38,6 +41,17 @@ class PrimitiveParams(NamedTuple):
     def reference(self, arrays: Sequence[Any]) -> list[Any]:
         results = self.call.reference(self.backend, self.operands(arrays), _pullback)
         return [results[name] for name in self.call.want]
+
+
+def _as_traced(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Run a rule under the settings of its call. JAX runs rules after a `with` block has ended."""
+
+    @functools.wraps(rule)
+    def scoped(*arguments: Any, params: PrimitiveParams, **others: Any) -> Any:
+        with internals.enable_x64(params.x64), jax.default_matmul_precision(params.precision):
+            return rule(*arguments, params=params, **others)
+
+    return scoped
 
 
 def _pullback(function: Callable[[Any], Any], inputs: Any, given: Any) -> Any:
@@ -49,7 +63,9 @@ def _split_operands(
 ) -> tuple[PrimitiveParams, list[Any]]:
     arrays = {name: value for name, value in operands.items() if isinstance(value, jax.Array)}
     constants = tuple((name, value) for name, value in operands.items() if name not in arrays)
-    return PrimitiveParams(backend, call, tuple(arrays), constants), list(arrays.values())
+    settings = has_x64(), jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    params = PrimitiveParams(backend, call, tuple(arrays), constants, *settings)
+    return params, list(arrays.values())
 
 
 def bind(backend: Any, call: OpCall, operands: Operands) -> Arrays:
@@ -71,6 +87,7 @@ def shapes(backend: Any, call: OpCall, operands: Operands) -> dict[str, Any]:
     }
 
 
+@_as_traced
 def _abstract(*avals: Any, params: PrimitiveParams) -> list[Any]:
     unsplit = avals[0].sharding.update(spec=jax.P())
     return [
@@ -79,6 +96,7 @@ def _abstract(*avals: Any, params: PrimitiveParams) -> list[Any]:
     ]
 
 
+@_as_traced
 def _run(
     *arrays: Any, params: PrimitiveParams, on_cpu: bool = False, split: bool = True
 ) -> list[Any]:
@@ -86,6 +104,7 @@ def _run(
     return [results[name] for name in params.call.want]
 
 
+@_as_traced
 def _lower(lowering: Any, *values: Any, params: PrimitiveParams, on_cpu: bool) -> Any:
     split = internals.is_split(lowering)
     on_cpu = on_cpu and not split and not internals.is_for_export(lowering)
@@ -93,6 +112,7 @@ def _lower(lowering: Any, *values: Any, params: PrimitiveParams, on_cpu: bool) -
     return mlir.lower_fun(function, multiple_results=True)(lowering, *values)
 
 
+@_as_traced
 def _batch(
     arrays: Sequence[Any], dims: Sequence[Any], *, params: PrimitiveParams
 ) -> tuple[Any, list[int]]:
@@ -121,6 +141,7 @@ def _jvp_of(function: Callable[[list[Any]], Any], arrays: Any, tangents: Any) ->
     return jax.jvp(moved, ({at: arrays[at] for at in requires_grad},), (requires_grad,))
 
 
+@_as_traced
 def _jvp(arrays: Any, tangents: Any, *, params: PrimitiveParams) -> tuple[Any, Any]:
     call, operands = params.call, params.operands(arrays)
     given = {
@@ -156,6 +177,7 @@ def _jvp(arrays: Any, tangents: Any, *, params: PrimitiveParams) -> tuple[Any, A
     return primals, [changes[n] if n in changes else _zero_tangent(results[n]) for n in call.want]
 
 
+@_as_traced
 def _tangent(*arrays: Any, params: PrimitiveParams, avals: Any) -> list[Any]:
     """`params` is that of the gradient, and the tangents follow its arrays."""
     call, count = params.call, len(params.names)
@@ -177,6 +199,7 @@ def _tangent(*arrays: Any, params: PrimitiveParams, avals: Any) -> list[Any]:
     return jax.jvp(function, ([operands[name] for name in requires_grad],), (tangents,))[1]
 
 
+@_as_traced
 def _transpose(cotangents: Any, *arrays: Any, params: PrimitiveParams, avals: Any) -> list[Any]:
     call, count = params.call, len(params.names)
     assert call.primal is not None
