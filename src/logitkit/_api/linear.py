@@ -1,4 +1,4 @@
-"""The functions of a linear head. Their maths is in `_definitions/linear.py` and `heads.py`."""
+"""The functions of a linear head. Their maths is in `_definitions/linear.py` and `heads/`."""
 
 from __future__ import annotations
 

@@ -1,26 +1,25 @@
-"""The loss, log-probability and KL divergence of linear heads, on the loop of `heads.py`."""
+"""The public functions of a linear head: from their arguments to an operation of `heads/`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._core.alignment import align, as_array, as_float, cast, limits, per_row, within
 from .._core.errors import may_hold, nan_where, reject
-from .._core.operation import PER_ROW, Operation, Result
+from .._core.operation import Operation
 from .._core.protocols import Backend, Rows, as_dict
 from .._core.types import Array, Arrays, Names, Operands, PerRow
-from . import heads, losses
-from .heads import P_HEAD, Q_HEAD, Head, HeadOps
-from .information import KL, KL_GRAD
-from .losses import LossOptions, Weights
-from .score import SCORE_GRAD, SKIP, canonical_labels, differs
-from .shift import pack, unpack
+from . import losses
+from .heads.loops import P_HEAD, Q_HEAD, Head
+from .heads.operations import LINEAR_KL, LINEAR_LOSSES, LINEAR_SCORES, LINEAR_TOTAL
+from .losses import LossOptions
+from .score import SKIP, canonical_labels, differs
 
 _HUGE = 2.0**60  # A larger cap changes nothing more, and dividing by it would underflow.
 SMALL_CHUNK = 2**22
-"""So few logits that holding them costs less than another product or another chunk does."""
+"""Up to this many logits, holding them all is cheaper than splitting or recomputing them."""
 
 
 class Layer(NamedTuple):
@@ -82,7 +81,7 @@ def _labels(rows: Rows, name: str, given: Array, active: Array) -> Array:
 
 
 def _prepare(given: Rows, layers: dict[Head, Layer], chunk_size: int) -> tuple[Rows, Operands]:
-    """Rows that stand in for the logits, with their shape, dtype and device; and the layers."""
+    """Return placeholder logits, against which arguments are aligned, and the layers' operands."""
     backend, xp = given.backend, given.backend.xp
     arrays = {
         head: [None if a is None else as_float(backend, a) for a in (of.hidden, of.weight, of.bias)]
@@ -118,7 +117,10 @@ def _prepare(given: Rows, layers: dict[Head, Layer], chunk_size: int) -> tuple[R
 
 
 def _with_gradient_of_scale(backend: Backend, array: Array, scale: Array) -> Array:
-    """(h W + b) s = (h s) W + b s, so a factor of 1 on h and b carries the gradient of s."""
+    """Let autograd find the gradient of a learned scale s, which the operation treats as constant.
+
+    (h W + b) s = (h s) W + b s, so h and b are multiplied by s / detach(s), which is 1.
+    """
     if not backend.differentiating(scale):
         return array
     wide = cast(backend, array, scale.dtype)
@@ -127,7 +129,7 @@ def _with_gradient_of_scale(backend: Backend, array: Array, scale: Array) -> Arr
 
 
 def _positive(rows: Rows, name: str, value: PerRow) -> PerRow:
-    """One value, as a number or with no axes."""
+    """Check that a scale or cap is above 0. Return a float, or an array with no axes."""
     backend = rows.backend
     if isinstance(value, float):
         return min(value, _HUGE)
@@ -146,7 +148,7 @@ def _apply(op: Operation, want: Names, rows: Rows, operands: Operands, given: Op
     tokens, dtype = math.prod(batch), backend.dtypes.compute(rows.x.dtype)
     masks, given = rows.where, {**given, "temperature": rows.temperature}
     if masks is not None:
-        # Tokens that share a mask point to it: broadcast, it could be as large as the logits.
+        # Each token gets the index of its mask. A broadcast mask would be as large as the logits.
         mask_batch = tuple(masks.shape[:-1])
         masks = xp.reshape(masks, (math.prod(mask_batch), masks.shape[-1]))
         if masks.shape[0] != 1:
@@ -183,7 +185,7 @@ def _keeps_logits(rows: Rows, operands: Operands) -> bool:
 
 
 def _drop_skipped(backend: Backend, columns: Arrays) -> tuple[Arrays, Callable[[Array], Array]]:
-    """Where it takes no sync, project only the tokens that count. Also return what undoes that."""
+    """Remove skipped tokens, if that needs no sync. Also return a function that puts them back."""
     xp, skipped = backend.xp, backend.reduce.squeeze(columns["labels"], 1) == SKIP
     if not backend.is_concrete_on_cpu(skipped) or not may_hold(backend, skipped):
         return columns, lambda results: results
@@ -196,190 +198,3 @@ def _drop_skipped(backend: Backend, columns: Arrays) -> tuple[Arrays, Callable[[
         return xp.where(skipped[:, None], 0.0, xp.take(results, places, axis=0))
 
     return {name: xp.take(a, order[:count], axis=0) for name, a in columns.items()}, restore
-
-
-# What is computed from a tile of logits. `saved` holds these, with zeros for what is not in use.
-_SAVED = {"stats": 3, "mean_stats": 3, "mean_shifted": 1, "untempered_stats": 3}
-_TERMS = ("log_prob", "mean_log_prob", "logsumexp")
-
-
-def _score(rows: Rows, tile: Operands, want: Names) -> Arrays:
-    backend, xp, weights = rows.backend, rows.backend.xp, Weights(*map(tile.get, Weights._fields))
-    more: Names = ("entropy",) if "entropy" in want else ()
-    if "saved" in want:
-        more += ("stats", "mean_shifted") if more else ("stats",)
-        more += () if weights.of_mean is None else ("mean_stats",)
-    scores = losses.loss_scores(rows, weights, more, tile["labels"], SKIP, _class_weight(tile))
-    results = {**scores, "loss": losses.weighted_losses(backend, scores, weights)[0]}
-    if "saved" in want:
-        zero = xp.zeros_like(scores["log_prob"])
-        saved = [[scores[n]] if n in scores else [zero] * size for n, size in _SAVED.items()]
-        terms = [scores.get(name, zero) for name in _TERMS]
-        results["saved"] = pack(rows, *[column for part in saved for column in part], *terms)
-    return results
-
-
-def _score_gradient(rows: Rows, tile: Operands, want: Names) -> Arrays:
-    backend, saved, start = rows.backend, {}, 0
-    for name, size in _SAVED.items():
-        saved[name], start = tile["saved"][:, start : start + size], start + size
-    untempered, of_square = saved.pop("untempered_stats"), None
-    given, g = {"grad_entropy": tile.get("grad_entropy")}, tile.get("grad_loss")
-    if g is not None:
-        given["grad_log_prob"] = -g if tile.get("of_target") is None else -g * tile["of_target"]
-        if tile.get("of_mean") is not None:
-            given["grad_mean_log_prob"] = -g * tile["of_mean"]
-        if tile.get("of_square") is not None:
-            logsumexp = tile["saved"][:, -1:]
-            logsumexp = backend.xp.where(backend.xp.isinf(logsumexp), 0.0, logsumexp)
-            of_square = 2 * g * tile["of_square"] * logsumexp
-    if rows.temperature is None:
-        given["grad_logsumexp"] = of_square
-    given.update({"labels": tile["labels"], "class_weight": _class_weight(tile)})
-    gradients = backend.apply(SCORE_GRAD, rows, want, **saved, **given)
-    if rows.temperature is not None and of_square is not None and "grad_x" in want:
-        plain = rows.replace(temperature=None)
-        more = backend.apply(SCORE_GRAD, plain, stats=untempered, grad_logsumexp=of_square)
-        gradients["grad_x"] = gradients["grad_x"] + more["grad_x"]
-    return gradients
-
-
-def _class_weight(tile: Operands) -> Array | None:
-    return None if tile.get("class_weight") is None else tile["class_weight"][None, :]
-
-
-def _kl(rows: Rows, tile: Operands, want: Names) -> Arrays:
-    found = rows.backend.apply(KL, rows, ("kl", "stats") if "saved" in want else (), q=tile["q"])
-    results = {"kl": rows.backend.xp.where(tile["labels"] == SKIP, 0.0, found["kl"])}
-    if "saved" in want:
-        results["saved"] = pack(
-            rows, found["stats"], cast(rows.backend, tile["labels"], results["kl"].dtype)
-        )
-    return results
-
-
-def _kl_gradient(rows: Rows, tile: Operands, want: Names) -> Arrays:
-    stats, g = tile["saved"][:, :-1], tile["grad_kl"]
-    g = rows.backend.xp.where(tile["saved"][:, -1:] == SKIP, 0.0, g)
-    return rows.backend.apply(KL_GRAD, rows, want, q=tile["q"], stats=stats, grad_kl=g)
-
-
-_SCORING = HeadOps((P_HEAD,), _score, _score_gradient)
-_COMPARING = HeadOps((P_HEAD, Q_HEAD), _kl, _kl_gradient)
-
-
-def _operands(rows: Rows, operands: Operands) -> Operands:
-    return {**operands, "x": rows.x, "temperature": rows.temperature, "where": rows.where}
-
-
-def linear_score(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    """`loss` is `losses.weighted_losses` of each token, and `total` its sum."""
-    per_token = tuple(["loss" if name == "total" else name for name in want])
-    results = heads.forward(_SCORING, rows.backend, _operands(rows, operands), per_token, "loss")
-    if "total" in want:
-        results["total"] = rows.backend.reduce.total(results["loss"])
-    return results
-
-
-def linear_score_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    backend, xp, saved = rows.backend, rows.backend.xp, operands["saved"]
-    if (of_total := operands.pop("grad_total", None)) is not None:
-        operands["grad_loss"] = xp.broadcast_to(of_total, (saved.shape[0], 1))
-    requires_grad = tuple(
-        [n[len("grad_") :] for n in want if n[len("grad_") :] not in Weights._fields]
-    )
-    gradients = (
-        heads.backward(_SCORING, backend, _operands(rows, operands), requires_grad)
-        if requires_grad
-        else {}
-    )
-    log_prob, mean, logsumexp = unpack(rows, saved[:, -len(_TERMS) :])
-    for name, term in zip(Weights._fields, (-log_prob, -mean, logsumexp * logsumexp), strict=True):
-        if "grad_" + name in want:
-            gradients["grad_" + name] = operands["grad_loss"] * xp.where(xp.isinf(term), 0.0, term)
-    return gradients
-
-
-def linear_kl(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    return heads.forward(_COMPARING, rows.backend, _operands(rows, operands), want, "kl")
-
-
-def linear_kl_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    requires_grad = tuple([name[len("grad_") :] for name in want])
-    return heads.backward(_COMPARING, rows.backend, _operands(rows, operands), requires_grad)
-
-
-def early_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    """The gradients that the forward pass took the one result's."""
-    g = next(operands[name] for name in _RESULT_GRADS if operands.get(name) is not None)
-    units = {name: operands[name.replace("grad_", "unit_")] for name in want}
-    return {name: cast(rows.backend, unit, g.dtype) * g for name, unit in units.items()}
-
-
-def _suits_early(operands: Operands, requires_grad: Names) -> bool:
-    """A float16 gradient must wait for the loss scale, or it underflows.
-
-    A weight's gradient is held until the backward pass, so it must be smaller than the logits. In
-    half precision it is also a float32 sum, which must stay near the size of a chunk's logits.
-    """
-    dtypes = [str(operands[name].dtype) for name in ("x", "q_hidden") if name in operands]
-    if any(dtype.removeprefix("torch.") == "float16" for dtype in dtypes):
-        return False
-    if "weight" not in requires_grad:
-        return True
-    tokens, features = operands["x"].shape
-    narrow, full = features <= 2 * operands["chunk_size"], operands["x"].dtype.itemsize >= 4
-    return (
-        isinstance(tokens, int)
-        and features <= tokens
-        and (narrow or (full and 4 * features <= tokens))
-    )
-
-
-_RESULT_GRADS = ("grad_total", "grad_loss", "grad_kl")
-_SCORE_OPERANDS = (*P_HEAD[1:-1], "labels", "mask_of_token", "class_weight", *Weights._fields)
-_KL_OPERANDS = (*P_HEAD[1:-1], *Q_HEAD[:-1], "labels", "mask_of_token")
-
-
-def _declare(
-    name: str, ops: HeadOps, results: dict[str, Result], early: Names, saved: int
-) -> Operation:
-    """An operation whose gradient is taken early if only the `early` operands move."""
-    scoring = ops is _SCORING
-    operands = ("chunk_size", *(_SCORE_OPERANDS if scoring else _KL_OPERANDS))
-    given = tuple("grad_" + result for result in results)
-    layers = [name for head in ops.heads for name in head[:3]]
-    late = {"grad_" + n: Result(n, n) for n in layers} | {"grad_temperature": PER_ROW}
-    late |= {"grad_" + n: PER_ROW for n in Weights._fields if scoring}
-    # Early gradients are kept in float32, so that they are rounded once, after their factor.
-    units = {"unit_" + n: Result(n, saved_for=n) for n in early}
-    common: dict[str, Any] = {"flags": ("chunk_size",), "rowwise": False, "loops": True}
-    definition = linear_score_grad if scoring else linear_kl_grad
-    reads = (*operands, "saved", *given)
-    blocks: dict[str, Any] = {"operands": (*reads, "maxima"), "suits": heads.suits_classes}
-    gradients = [
-        Operation(name + "_grad_by_classes", definition, late, **blocks, **common),
-        Operation(name + "_grad", definition, late, operands=reads, **common),
-    ]
-    if early:
-        scaled = {"grad_" + n: late["grad_" + n] for n in early}
-        options: dict[str, Any] = {"suits": _suits_early, "rowwise": False}
-        reads = (*early[1:], *units, *given)
-        gradients.insert(
-            0, Operation(name + "_early", early_grad, scaled, operands=reads, **options)
-        )
-    results = results | units | {"saved": Result(saved, saved_for="any")}
-    results["maxima"] = Result(2 * len(ops.heads), saved_for="any")
-    definition = linear_score if scoring else linear_kl
-    return Operation(name, definition, results, operands=operands, gradients=gradients, **common)
-
-
-_WIDTH = sum(_SAVED.values()) + len(_TERMS)
-LINEAR_TOTAL = _declare(
-    "linear_total", _SCORING, {"total": Result(None)}, tuple(P_HEAD[:3]), _WIDTH
-)
-LINEAR_LOSSES = _declare("linear_losses", _SCORING, {"loss": PER_ROW}, ("x",), _WIDTH)
-LINEAR_SCORES = _declare(
-    "linear_scores", _SCORING, {"loss": PER_ROW, "entropy": PER_ROW}, (), _WIDTH
-)
-LINEAR_KL = _declare("linear_kl", _COMPARING, {"kl": PER_ROW}, ("x", "q_hidden"), 8)
