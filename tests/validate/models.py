@@ -1,7 +1,12 @@
 """The models that `compare`'s limits are calibrated on. Each function gives one and its input."""
 
+import io
+import subprocess
+
 import numpy as np
 import porting
+import scipy.io.wavfile
+import scipy.signal
 import torch
 import transformers as hf
 from sklearn.datasets import load_sample_images
@@ -22,6 +27,18 @@ def photographs(count, size):
     corners = rng.integers(0, (427 - size, 640 - size), (count, 2))
     crops = [images[i % 2][y : y + size, x : x + size] for i, (y, x) in enumerate(corners)]
     return (torch.tensor(np.stack(crops)).permute(0, 3, 1, 2).contiguous() / 255 - 0.45) / 0.225
+
+
+SENTENCE = "The quick brown fox jumps over the lazy dog."
+
+
+def speech(name):
+    """SENTENCE as espeak-ng says it, in the form that a model takes."""
+    wave = subprocess.run(["espeak-ng", "--stdout", SENTENCE], capture_output=True, check=True)
+    rate, samples = scipy.io.wavfile.read(io.BytesIO(wave.stdout))
+    samples = scipy.signal.resample_poly(samples / 2**15, 16_000, rate)
+    extract = hf.AutoFeatureExtractor.from_pretrained(name)
+    return dict(extract(samples, sampling_rate=16_000, return_tensors="pt"))
 
 
 def trained(kind, name, **config):
@@ -56,6 +73,39 @@ def vit():
     return model, photographs(1, 224)
 
 
+def wav2vec2():
+    name = "facebook/wav2vec2-base-960h"
+    return trained(hf.AutoModelForCTC, name), speech(name)
+
+
+def whisper():
+    name = "openai/whisper-tiny"
+    tokens = hf.AutoTokenizer.from_pretrained(name)(SENTENCE, return_tensors="pt").input_ids
+    return trained(hf.AutoModelForSpeechSeq2Seq, name), speech(name) | {"decoder_input_ids": tokens}
+
+
+def reranker():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    passages = english(name, 32, 16)
+    # Half of the passages begin with their query, so that the scores have a wide range.
+    queries = passages[:16, :6].repeat(2, 1)
+    tokens = torch.cat([queries, passages[:, -1:], passages[:, 1:]], dim=1)
+    inputs = {"input_ids": tokens, "token_type_ids": (torch.arange(22) > 6).long().repeat(32, 1)}
+    return trained(hf.AutoModelForSequenceClassification, name), inputs
+
+
+def named_entities():
+    name = "dslim/bert-base-NER"
+    return trained(hf.AutoModelForTokenClassification, name), english(name, 2, 32)
+
+
+def t5():
+    name = "google-t5/t5-small"
+    tokens = english(name, 2, 24)
+    inputs = {"input_ids": tokens, "decoder_input_ids": tokens.roll(1, dims=1)}
+    return trained(hf.AutoModelForSeq2SeqLM, name), inputs
+
+
 def fresh_block():
     return porting.OneBlock(), torch.randint(1003, (8, 32))
 
@@ -88,4 +138,10 @@ MODELS = {
     "DistilBERT SST-2": sentiment,
     "SmolLM2-135M": smollm2,
     "ViT-B/16": vit,
+    "wav2vec2-base": wav2vec2,
+    "Whisper tiny": whisper,
+    "MiniLM reranker": reranker,
+    # These two had no part in choosing the limits.
+    "BERT NER": named_entities,
+    "T5 small": t5,
 }

@@ -6,7 +6,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-BUGS = ("GELU", "norm epsilon", "attention scale", "no bias", "padding", "no last activation")
+BUGS = (
+    *("GELU", "QuickGELU", "norm epsilon", "attention scale", "dropped head"),
+    *("no bias", "padding", "no last activation"),
+)
 
 
 def to_jax(x):
@@ -69,6 +72,8 @@ class Port(TorchFunctionMode):
         return self.biased((x - mean[:, None, None]) * scale[:, None, None], bias[:, None, None])
 
     def _gelu(self, x, approximate="none"):
+        if self.has("QuickGELU"):
+            return self.activated(x * jax.nn.sigmoid(1.702 * x))
         return self.activated(jax.nn.gelu(x, (approximate == "tanh") != self.has("GELU")))
 
     def _silu(self, x, inplace=False):
@@ -80,12 +85,18 @@ class Port(TorchFunctionMode):
     def _scaled_dot_product_attention(
         self, q, k, v, attn_mask=None, dropout_p=0, is_causal=False, scale=None, enable_gqa=False
     ):
-        assert attn_mask is None
         k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
         scale = 1.0 if self.has("attention scale") else scale or q.shape[-1] ** -0.5
         scores = (q @ k.mT).astype(jnp.promote_types(q.dtype, jnp.float32)) * scale
         visible = jnp.tri(q.shape[-2], dtype=bool) if is_causal else None
-        return jax.nn.softmax(scores, where=visible).astype(v.dtype) @ v
+        if attn_mask is not None and attn_mask.dtype == bool:
+            visible = attn_mask
+        elif attn_mask is not None:
+            scores += attn_mask
+        heads = jax.nn.softmax(scores, where=visible).astype(v.dtype) @ v
+        # One head of one layer, the first after an activation.
+        dropped = self.seen and not self.planted and self.has("dropped head")
+        return heads.at[:, 0].set(0) if dropped else heads
 
 
 class OneBlock(nn.Module):
@@ -111,13 +122,13 @@ def small_cnn():
 
 
 def variants(model, inputs, dtype, bugs=BUGS):
-    """Yield the logits of PyTorch, of the correct port and of each bug that has a place."""
+    """Yield the logits of PyTorch, of each correct variant and of each bug that has a place."""
     model = model.eval().to(dtype)
-    inputs = inputs.to(dtype) if inputs.is_floating_point() else inputs
+    inputs = jax.tree.map(lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
 
     def run():
         with torch.no_grad(), jax.enable_x64(dtype == torch.float64):
-            output = model(inputs)
+            output = model(**inputs) if isinstance(inputs, dict) else model(inputs)
         return getattr(output, "logits", output)
 
     yield "PyTorch", run()
@@ -129,3 +140,6 @@ def variants(model, inputs, dtype, bugs=BUGS):
             logits = run()
         if port.planted:
             yield bug, logits
+    if getattr(getattr(model, "config", None), "_attn_implementation", None) == "sdpa":
+        model.set_attn_implementation("eager")
+        yield "eager attention", run()

@@ -169,6 +169,7 @@ def test_writing_to_the_input_is_reported():
     ("options", "words"),
     [
         ({"op": "sigmoid"}, "op is 'sigmoid'"),
+        ({"baseline": lk.log_softmax}, "baseline is no softmax"),
         ({"sweep": True}, "sweep is True"),
         ({"gradients": True}, "numpy has none"),
         ({"backend": "pytorch"}, "backend is 'pytorch'"),
@@ -179,3 +180,49 @@ def test_writing_to_the_input_is_reported():
 def test_bad_arguments(options, words):
     with pytest.raises(ValueError, match=words):
         audit(lk.softmax, **{"op": "softmax", **options})
+
+
+def torch_softmax(x):
+    return torch.softmax(x, -1)
+
+
+@pytest.mark.parametrize(
+    ("op", "fn"), [("softmax", torch_softmax), ("cross_entropy", torch.nn.functional.cross_entropy)]
+)
+def test_what_the_baseline_gets_wrong_too_fails_nothing(op, fn):
+    alone, report = (audit(fn, op, "torch", dtypes="float32", baseline=b) for b in (None, fn))
+    assert (alone.ok, report.ok) == (False, True)
+    assert "pass it as baseline" in str(alone)
+    shared = {f.case for f in report.findings if f.kind == "shared"}
+    assert shared == {f.case for f in alone.findings if f.kind != "convention"}
+
+
+def off_on_long_rows(factor, of_gradient=1.0):
+    def fn(x):
+        p = lk.softmax(x)
+        long = factor * (p.detach() + of_gradient * (p - p.detach()))
+        return long if x.shape[1] > 1000 else p
+
+    return fn
+
+
+def refuses_long_rows(x):
+    assert x.shape[1] <= 1000
+    return lk.softmax(x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "baseline", "ok"),
+    [
+        (off_on_long_rows(1.02), off_on_long_rows(1.01), True),
+        (off_on_long_rows(1.0001), off_on_long_rows(1.01), True),
+        (refuses_long_rows, refuses_long_rows, True),
+        (off_on_long_rows(1.1), off_on_long_rows(1.01), False),
+        (off_on_long_rows(1.0005), off_on_long_rows(1.0003), False),
+        (off_on_long_rows(1.01, of_gradient=2), off_on_long_rows(1.01), False),
+        (off_on_long_rows(1.01), refuses_long_rows, False),
+        (refuses_long_rows, off_on_long_rows(1.01), False),
+    ],
+)
+def test_a_baseline_excuses_only_a_fault_as_bad_as_its_own(fn, baseline, ok):
+    assert audit(fn, "softmax", "torch", dtypes="float32", baseline=baseline).ok == ok

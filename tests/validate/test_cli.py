@@ -41,6 +41,7 @@ def run(tmp_path, monkeypatch, capsys):
         (A.astype(ml_dtypes.bfloat16).view("i2").astype(">i2"), ["--precision", "bfloat16"]),
         (np.pad(A, [(0, 0), (0, 8)])[None], ["--classes", "40"]),
         (lk.softmax(A), ["--probabilities", "b"]),
+        (A + A[::-1] / 1000, ["--baseline", "b.npy"]),
         (A * 1.01, ["--mean-tv", "0.1", "--max-tv", "0.1", "--max-centred", "1"]),
     ],
 )
@@ -58,6 +59,26 @@ def test_files_that_differ_with_json(run):
     report = json.loads(out, parse_constant=pytest.fail)
     assert (status, report["ok"], report["max_kl"]) == (1, False, "inf")
     assert report["worst_rows"][0]["index"] == [17]
+
+
+def test_entrywise_files(run):
+    np.save("b.npy", A + 5)
+    assert [run("compare", "a.npy", "b.npy", *flag)[0] for flag in ([], ["--entrywise"])] == [0, 1]
+
+
+@pytest.mark.parametrize("limit", ["--max-kl=0.5", "--min-top1=0.5"])
+def test_a_quantised_models_limits(run, limit):
+    np.save("b.npy", np.round(A))
+    np.save("c.npy", A[::-1])
+    assert [run("compare", "a.npy", file, limit)[0] for file in ("b.npy", "c.npy")] == [0, 1]
+
+
+def test_an_error_is_json_too(run, capsys):
+    status, out, err = run("compare", "a.npy", "b.npy", "--json")
+    assert (status, json.loads(out)) == (2, {"ok": False, "error": err[len("logitkit: ") : -1]})
+    with pytest.raises(SystemExit, match="2"):
+        run("compare", "a.npy", "--json")
+    assert "required" in json.loads(capsys.readouterr().out)["error"]
 
 
 def cut_at(length):
@@ -85,6 +106,8 @@ def write_npz(path):
         (lambda path: np.save(path, A.astype(str)), "real numbers"),
         (lambda path: np.save(path, np.zeros(A.shape, "u1,u1")), "real numbers"),
         (lambda path: np.save(path, A.astype(ml_dtypes.bfloat16)), "precision to bfloat16"),
+        (lambda path: np.save(path, A.astype(ml_dtypes.float8_e4m3fn)), "FP8"),
+        (lambda path: np.save(path, A.astype(ml_dtypes.float8_e5m2)), "FP8"),
     ],
 )
 def test_a_bad_file_gets_one_line(run, write, cause):
@@ -104,6 +127,8 @@ def archives(run):
     np.savez("objects.npz", logits={"a": 1})
     safetensors.numpy.save_file({"logits": A.astype(ml_dtypes.bfloat16)}, "one.safetensors")
     safetensors.numpy.save_file({"good": A, "bad": -A}, "two.safetensors")
+    header = b'{"x":{"dtype":"F8_E4M3","shape":[2],"data_offsets":[0,2]}}'
+    Path("fp8.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"00")
     for name in "npz", "safetensors":
         Path(f"cut.{name}").write_bytes(Path(f"two.{name}").read_bytes()[:-9])
 
@@ -122,6 +147,7 @@ def archives(run):
         ("objects.npz", 2, "never loaded"),
         ("cut.npz", 2, "cut.npz is truncated"),
         ("cut.safetensors", 2, "cut.safetensors cannot be read"),
+        ("fp8.safetensors", 2, "holds FP8"),
         ("absent.safetensors", 2, "No such file"),
         ("b.pt", 2, "convert it with numpy.save"),
     ],

@@ -47,6 +47,9 @@ def test_measures_match_mpmath_however_the_input_is_tiled(monkeypatch, noise, ti
     np.testing.assert_allclose(got, want, rtol=1e-6)
     assert report.rms_centred == pytest.approx(np.sqrt((a - b).var(axis=-1).mean()), rel=1e-6)
     assert report.limits == whole.limits
+    x, y = (z - z.mean(axis=-1, keepdims=True) for z in (a, b - a))
+    assert report.scale == pytest.approx((x * y).sum() / (x * x).sum(), rel=1e-5)
+    assert report.class_offset == pytest.approx(abs(y.mean(axis=(0, 1))).max(), rel=1e-6)
     assert report.flips == (a.argmax(-1) != b.argmax(-1)).sum()
     for flip in report.widest_flips:
         row = a[flip.index]
@@ -217,6 +220,51 @@ def test_bfloat16_as_16_bit_integers(view):
     assert "bfloat16's bits" in str(compare(a, bits))
 
 
+@pytest.mark.parametrize("tile", [3, 2**18])
+def test_entrywise_measures(monkeypatch, tile):
+    monkeypatch.setattr(tiles, "TILE_ENTRIES", tile)
+    a = logits(12, 5, dtype=np.float64)
+    b, shares = 1.1 * a + np.arange(5), []
+    report = compare(a, b, entrywise=True, progress=shares.append)
+    p, q = scipy.special.expit(a), scipy.special.expit(b)
+    kl = (scipy.special.rel_entr(p, q) + scipy.special.rel_entr(1 - p, 1 - q)).sum(axis=1)
+    got = report.rms_centred, report.max_centred, report.class_offset, report.max_tv, report.mean_kl
+    want = np.sqrt(np.mean((b - a) ** 2)), abs(b - a).max(), abs((b - a).mean(axis=0)).max()
+    assert got == pytest.approx((*want, abs(p - q).max(), kl.mean()))
+    assert shares[-1] == 1
+
+
+@pytest.mark.parametrize("shape", [(40, 1), (40, 6), (1,)])
+def test_entrywise_takes_a_rows_offset_for_a_difference(shape):
+    a = logits(*shape)
+    b = a.astype(ml_dtypes.bfloat16)
+    compare(a, b, entrywise=True).assert_ok()
+    assert compare(a, b + 5, entrywise=True).differs
+    assert compare(a, b + 5, entrywise=True, baseline=b).differs
+    assert compare(0 * a, a, entrywise=True).differs
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "ok"),
+    [(-inf, -inf, True), (-inf, -1e9, True), (inf, inf, True), (-2e4, -3e4, False)]
+    + [(1, b, False) for b in (inf, -inf, nan)],
+)
+def test_entrywise_special_values(a, b, ok):
+    assert compare([[1, 2], [a, 3]], [[1, 2], [b, 3]], entrywise=True).ok == ok
+
+
+def test_a_failing_report_names_the_options_that_may_apply():
+    a = logits(4, 6, 10)
+    b = a.astype(ml_dtypes.bfloat16).astype(np.float32)
+    for words in "precision='bfloat16'", "set axis", "a baseline":
+        assert words in str(compare(a, b))
+    assert "precision='float16'" in str(compare(a, a.astype(np.float16).astype(np.float32)))
+    (hint,) = compare(a, np.round(a), axis=1).hints
+    assert "a baseline" in hint
+    assert compare(a[0], -a[0], baseline=b[0]).hints == compare(a, a).hints == ()
+    assert "baseline equals a" in str(compare(a, b, baseline=a))
+
+
 def test_a_masked_array_masks():
     assert compare(np.ma.array([0, 1, nan], mask=[0, 0, 1]), [0, 1, -inf]).ok
 
@@ -266,6 +314,13 @@ def test_assert_ok_raises_with_the_table():
         ([1, 2], [1j, 2], {}, TypeError, "b has dtype complex128"),
         ([1, 2], [1, 2], {"precision": "half"}, ValueError, "precision is 'half'"),
         ([1, 2], [1, 2], {"max_tv": nan}, ValueError, "max_tv is nan"),
+        ([1, 2], [1, 2], {"max_kl": -1}, ValueError, "max_kl is -1"),
+        ([1, 2], [1, 2], {"min_top1": 95}, ValueError, "min_top1 is 95"),
+        ([1], [1], {"min_top1": 1, "entrywise": True}, ValueError, "two classes"),
+        ([1], [1], {"probabilities": True, "entrywise": True}, ValueError, "as they are"),
+        ([1, 2], [1, 2], {"baseline": [[1, 2], [1, 2]]}, ValueError, r"baseline is \(2, 2\)"),
+        ([1, 2], [1, 2], {"baseline": [1, nan]}, ValueError, "run that is right"),
+        ([1, 2], [1, 2], {"baseline": [0.3, 0.7]}, ValueError, "baseline look like prob"),
         (np.zeros(2, ml_dtypes.float8_e5m2), [1, 2], {}, TypeError, "no default limits"),
     ],
 )

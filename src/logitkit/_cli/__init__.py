@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
 from logitkit import __version__
 
@@ -25,16 +25,17 @@ _PROBABILITIES: dict[str, Any] = {"both": True, "a": "a", "b": "b", "neither": F
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
-    arguments = _parser().parse_args(argv)
+    arguments = _parser("--json" in (sys.argv if argv is None else argv)).parse_args(argv)
     try:
         with Progress() as progress:
             report: Report = arguments.run(arguments, progress)
         text = json.dumps(report.to_dict(), indent=2) if arguments.json else str(report)
         _write(text, sys.stdout)
     except Exception as error:  # left uncaught, it would exit with 1, which means "differ"
-        return _give_up(
-            str(error) if isinstance(error, TypeError | ValueError) else one_line(error)
-        )
+        cause = str(error) if isinstance(error, TypeError | ValueError) else one_line(error)
+        if arguments.json:
+            _write_error_as_json(cause)
+        return _give_up(cause)
     except KeyboardInterrupt:
         return INTERRUPTED
     if isinstance(report, Comparison) and report.unproven and not report.differs:
@@ -48,6 +49,11 @@ def _give_up(cause: str) -> int:
     return COULD_NOT_COMPARE
 
 
+def _write_error_as_json(cause: str) -> None:
+    with contextlib.suppress(OSError):
+        _write(json.dumps({"ok": False, "error": cause}, indent=2), sys.stdout)
+
+
 def _write(text: str, stream: TextIO) -> None:
     try:
         print(text, file=stream, flush=True)
@@ -57,8 +63,14 @@ def _write(text: str, stream: TextIO) -> None:
         raise
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser(as_json: bool) -> argparse.ArgumentParser:
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            if as_json:
+                _write_error_as_json(message)
+            super().error(message)
+
+    parser = Parser(
         prog="logitkit",
         description="Compare saved logits, or test this install.",
         epilog="Exit status: 0 agree, 1 differ, 2 could not compare.",
@@ -78,6 +90,8 @@ def _parser() -> argparse.ArgumentParser:
     add = command("compare", "compare the logits in two files", _compare).add_argument
     add("a", help="the reference logits: .npy, .npz or .safetensors; FILE:KEY picks one of several")
     add("b", help="the logits under test")
+    add("--baseline", metavar="FILE", help="logits of a run that is right, to measure the rounding")
+    add("--entrywise", action="store_true", help="for a sigmoid or regression head")
     add("--axis", type=int, default=-1, help="the class axis (default: the last)")
     add(
         "--precision",
@@ -103,8 +117,15 @@ def _parser() -> argparse.ArgumentParser:
         ("--max-tv", "any row's total variation"),
         ("--rms-centred", "the root mean square of the centred differences"),
         ("--max-centred", "any centred difference"),
+        ("--max-kl", "the mean KL, in nats; it lifts the default limits"),
     ):
         add(option, type=float, metavar="LIMIT", help=f"limit on {measure}")
+    add(
+        "--min-top1",
+        type=float,
+        metavar="SHARE",
+        help="least share of rows whose top class agrees; it lifts the default limits",
+    )
     return parser
 
 
@@ -120,6 +141,8 @@ def _compare(arguments: argparse.Namespace, progress: Progress) -> Report:
         load(arguments.b),
         arguments.axis,
         arguments.precision,
+        baseline=None if arguments.baseline is None else load(arguments.baseline),
+        entrywise=arguments.entrywise,
         mask=None if arguments.mask is None else load(arguments.mask),
         classes=arguments.classes,
         probabilities=_PROBABILITIES.get(arguments.probabilities),
@@ -127,5 +150,7 @@ def _compare(arguments: argparse.Namespace, progress: Progress) -> Report:
         max_tv=arguments.max_tv,
         rms_centred=arguments.rms_centred,
         max_centred=arguments.max_centred,
+        max_kl=arguments.max_kl,
+        min_top1=arguments.min_top1,
         progress=progress,
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..validate._common.host import list_some
+from ..validate._common.host import FP8_ADVICE, list_some
 
 _WITH_KEY = re.compile(r"(.+?\.(?:npz|safetensors)):(.*)", re.IGNORECASE | re.DOTALL)
 _PICKLES = re.compile(r".*\.(pt|pth|ckpt|pkl|pickle)(:.*)?", re.IGNORECASE)
@@ -20,6 +20,7 @@ _CAUSES = {
     "magic string is not correct": "is not a .npy file; write one array with numpy.save, or name"
     " an archive .npz or .safetensors",
     "not a zip file": "is truncated or is not a .npz file; write one with numpy.savez",
+    "descriptor: '<f1'": f"holds {FP8_ADVICE}",
     "Python objects": "holds pickled Python objects, which are never loaded",
     "Object arrays": "holds pickled Python objects, which are never loaded",
 }
@@ -59,7 +60,10 @@ def load(name: str) -> Any:
 def _from_safetensors(path: str, key: str | None) -> Any:
     with _import("safetensors", path).safe_open(path, framework="numpy") as file:
         key = _choose(path, key, file.keys())
-        if file.get_slice(key).get_dtype() == "BF16":
+        dtype = file.get_slice(key).get_dtype()
+        if dtype.startswith("F8"):
+            raise _Refusal(f"{path} holds {FP8_ADVICE}")
+        if dtype == "BF16":
             _import("ml_dtypes", path)  # it teaches NumPy the dtype
         return file.get_tensor(key)
 

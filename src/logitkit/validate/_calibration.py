@@ -140,9 +140,9 @@ def calibration(
         kept = np.ravel(labels[box] != ignore_index)
         if not kept.any():
             continue
-        rows = read(logits, axis, block, range(classes))[kept]
+        rows: Any = read(logits, axis, block, range(classes))[kept]
         with np.errstate(all="ignore"):
-            surveyed += survey(NUMPY, rows, 1, np.True_)
+            surveyed += np.array(survey(NUMPY, rows, 1, NUMPY.xp.asarray(True)))
             if probabilities:
                 check_survey(True, *surveyed)
             rows = as_logits(NUMPY.xp, rows, 1, bool(probabilities))

@@ -23,6 +23,7 @@ def audit(
     op: str,
     backend: str = "numpy",
     *,
+    baseline: Function | None = None,
     dtypes: Iterable[Any] = ("float32", "float64"),
     strict: bool = True,
     gradients: bool | None = None,
@@ -40,6 +41,8 @@ def audit(
         op: "softmax", "log_softmax", "logsumexp" or "cross_entropy".
         backend: The arrays that `fn` takes: "numpy", "torch", "jax", "cupy", "dask" or
             "array_api_strict", optionally with a device, as in "torch:cuda" or "jax:gpu:1".
+        baseline: Another function with the same arguments, such as the framework's own. A fault
+            that it has on the same input is reported as "shared", and fails nothing.
         dtypes: Any of "bfloat16", "float16", "float32" and "float64".
         strict: Whether values that are merely imprecise fail the verdict.
         gradients: Whether to audit the gradient too. By default it is audited on PyTorch and JAX,
@@ -63,6 +66,8 @@ def audit(
     """
     if not callable(fn):
         raise TypeError(f"fn is {fn!r}, but it must be the function to audit")
+    if baseline is not None and not callable(baseline):
+        raise TypeError(f"baseline is {baseline!r}, but it must be a function, as fn is")
     if op not in OPS:
         raise ValueError(f"op is {op!r}, but it must be one of {', '.join(OPS)}")
     if sweep not in (None, *SWEEPS, "none"):
@@ -79,7 +84,11 @@ def audit(
     if gradients and not target.differentiates:
         raise ValueError(f"gradients is True, but {target.name} has none; use torch or jax")
 
-    subject = Subject(fn, op, target, target.differentiates and gradients is not False)
+    subject = Subject(fn, op, target, target.differentiates and gradients is not False, baseline)
+    if baseline:  # one that computes something else would excuse anything
+        first = Subject(baseline, op, target, False).attempt(hard_cases(names[0])[0], names[0])
+        if first.finding and first.shows("wrong"):
+            raise ValueError(f"baseline is no {op}: on an ordinary row it {first.finding.detail}")
     findings = []
     if subject.gradients and gradients is None:
         causes = [subject.why_forward_only(hard_cases(dtype)[0], dtype) for dtype in names]
@@ -96,7 +105,13 @@ def audit(
     findings.sort(key=lambda finding: KINDS.index(finding.kind))
     worst_ulp = {dtype: max(t.ulp for t in trials if t.dtype == dtype) for dtype in names}
     report = AuditReport(
-        op, target.name, strict, worst_ulp, tuple(findings), gradients=subject.gradients
+        op,
+        target.name,
+        strict,
+        worst_ulp,
+        tuple(findings),
+        gradients=subject.gradients,
+        has_baseline=baseline is not None,
     )
     for kind in ("wrong", "imprecise") if strict else ("wrong",):
         if failures := [trial for trial in trials if trial.shows(kind)]:

@@ -9,24 +9,25 @@ from .._common.host import Floats
 from .._common.report import Report, table
 from .layouts import CONTIGUOUS
 
-KINDS = ("wrong", "imprecise", "convention")
+KINDS = ("wrong", "imprecise", "shared", "convention")
 _FINDINGS_SHOWN = 4  # of each kind
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One input on which the function and the reference part.
+    """One input on which the function and the reference differ.
 
     Attributes:
         kind: "wrong" for a wrong value or an exception; "imprecise" for a value outside
-            logitkit's accuracy bound that rounding in the textbook formula explains;
+            logitkit's accuracy bound that rounding in the textbook formula explains; "shared"
+            for either, where the baseline has it too;
             "convention" where mathematics leaves the answer open.
         case: The name of the case.
         dtype: The dtype of the input.
         detail: What came back, and what was expected.
     """
 
-    kind: Literal["wrong", "imprecise", "convention"]
+    kind: Literal["wrong", "imprecise", "shared", "convention"]
     case: str
     dtype: str
     detail: str
@@ -42,12 +43,13 @@ class AuditReport(Report):
         strict: Whether imprecise values fail the verdict.
         worst_ulp: For each dtype, the largest error of a value in units in the last place,
             leaving out the cases that convention decides.
-        findings: Wrong values first, then imprecise ones, then conventions.
+        findings: Wrong values first, then imprecise and shared ones, then conventions.
         smallest_failure: The finding with the smallest input among those that fail the verdict.
         smallest_input: That input, as a list of rows.
         smallest_labels: Its labels, for cross-entropy.
         smallest_layout: How it lay in memory, such as "contiguous" or "column-major".
         gradients: Whether gradients were audited as well as values.
+        has_baseline: Whether a baseline was given.
     """
 
     op: str
@@ -60,6 +62,7 @@ class AuditReport(Report):
     smallest_labels: list[int] | None = None
     smallest_layout: str | None = None
     gradients: bool = False
+    has_baseline: bool = False
 
     @property
     def ok(self) -> bool:
@@ -91,6 +94,8 @@ class AuditReport(Report):
             lines.append(table(rows))
         if failure and failure.kind == "imprecise":
             lines.append("No value is wrong outright: strict=False accepts these.")
+        if failure and not self.has_baseline:
+            lines.append("To accept the faults that another function shares, pass it as baseline.")
         return "\n".join(lines)
 
 

@@ -1,6 +1,6 @@
 """Run the function under audit on one case, and grade its values and its gradient."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,9 @@ from .gradients import exact_gradient, upstream_gradient
 from .grading import IMPRECISE, RIGHT, grade
 from .layouts import BROADCAST, CONTIGUOUS, LAYOUTS
 from .reference import Exact, exact
-from .report import Finding
+from .report import KINDS, Finding
+
+_AS_WRONG = 4  # times the baseline's error
 
 
 class Trial(NamedTuple):
@@ -30,6 +32,18 @@ class Trial(NamedTuple):
 class _Fault(NamedTuple):
     kind: Any
     detail: str
+    ulp: float | None = None  # None for an exception or a wrong shape
+
+    def beside(self, baseline: "_Fault | None") -> "_Fault":
+        """Mark this fault as shared, if the baseline's on the same input is as bad."""
+        if baseline is None:
+            return self
+        if self.ulp is None or baseline.ulp is None:
+            shared = self.ulp is baseline.ulp
+        else:
+            as_wrong = baseline.kind == "wrong" and self.ulp <= _AS_WRONG * baseline.ulp
+            shared = self.kind == "imprecise" or as_wrong
+        return self._replace(kind="shared") if shared else self
 
 
 @dataclass(frozen=True)
@@ -40,22 +54,33 @@ class Subject:
     op: str
     backend: Backend
     gradients: bool
+    baseline: Function | None = None
 
     def attempt(self, case: Case, dtype: str) -> Trial:
         habits: list[str] = []
-        ulp, fault, result = self._values(case, dtype, habits)
-        # Where the values are a matter of convention or NaN, so is the gradient.
-        defined = not (case.by_convention or np.isnan(case.logits).any())
-        sound = fault is None or fault.kind != "wrong"
-        if self.gradients and defined and sound and case.layout != BROADCAST:
-            second = self._gradient(case, dtype, result)
-            if second and (fault is None or second.kind == "wrong"):
-                fault = second
+        ulp, faults = self._faults(case, dtype, habits)
+        if self.baseline and any(faults):
+            theirs = replace(self, fn=self.baseline)._faults(case, dtype, [])[1]
+            faults = [ours and ours.beside(its) for ours, its in zip(faults, theirs, strict=True)]
+        fault = min(filter(None, faults), key=lambda fault: KINDS.index(fault.kind), default=None)
         if case.by_convention:
             ulp, fault = 0.0, fault and fault._replace(kind="convention")
         finding = Finding(fault.kind, case.name, dtype, fault.detail) if fault else None
         conventions = [Finding("convention", "-", dtype, habit) for habit in habits]
         return Trial(case, dtype, ulp, finding, conventions)
+
+    def _faults(
+        self, case: Case, dtype: str, habits: list[str]
+    ) -> tuple[float, list[_Fault | None]]:
+        """The values' error in ULP, and the faults of the values and of the gradient."""
+        ulp, fault, result = self._values(case, dtype, habits)
+        # Where the values are a matter of convention or NaN, so is the gradient.
+        defined = not (case.by_convention or np.isnan(case.logits).any())
+        # Wrong values end the trial, unless a baseline may excuse them.
+        goes_on = not fault or fault.kind != "wrong" or (self.baseline and fault.ulp is not None)
+        if self.gradients and defined and goes_on and case.layout != BROADCAST:
+            return ulp, [fault, self._gradient(case, dtype, result)]
+        return ulp, [fault, None]
 
     def why_forward_only(self, case: Case, dtype: str) -> str:
         """Say why the function cannot be differentiated, or return "" if it can."""
@@ -141,4 +166,4 @@ def _judge(
     place = f" at {list(index)}" if got.size > 1 else ""
     digits = 17 if dtype == "float64" and level == IMPRECISE else 8
     detail = f"{verb} {got[index]:.{digits}g} for {want.value[index]:.{digits}g}{place}"
-    return ulp, _Fault("imprecise" if level == IMPRECISE else "wrong", detail)
+    return ulp, _Fault("imprecise" if level == IMPRECISE else "wrong", detail, ulp)

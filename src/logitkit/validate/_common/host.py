@@ -14,6 +14,7 @@ Floats: TypeAlias = NDArray[np.float64]
 RAW_16_BITS = "void16"
 # PyTorch cannot hand bfloat16 to NumPy at all, so people save a view of it as these.
 INTEGERS_16 = ("int16", "uint16")
+FP8_ADVICE = "FP8, which NumPy cannot read back; save the logits as float32"
 
 
 class FloatFormat(NamedTuple):

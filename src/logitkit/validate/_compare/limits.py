@@ -1,110 +1,88 @@
-"""The default limits of `compare`: the rounding that logits of this size could carry.
+"""The limits of `compare`, from a baseline or from a guess at the rounding.
 
-docs/validation.md has the measurements behind the constants.
+tests/validate/calibrate.py checks the constants on real models, and describes how.
 """
 
 import math
-from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 
-from .._common.host import FORMATS, Floats
+from .._common.host import FORMATS
+from .rounding import allowed_error
+from .tally import LEAST_SAMPLE, Tally
 
-
-class _Growth(NamedTuple):
-    """How many epsilons of a magnitude a model's layers may lose."""
-
-    logits: float
-    offset: float  # of what a whole row has in common
-
-
-# Half precision sums in float32, so it rounds once a layer, and an offset only once in all.
-_GROWTH = {
-    "bfloat16": _Growth(3.0, 0.5),
-    "float16": _Growth(3.0, 0.5),
-    "float32": _Growth(11.0, 3.5),
-    "float64": _Growth(20.0, 7.0),
-}
-# Up to this many standard deviations, an offset rounds as the logits themselves do.
-_ORDINARY_OFFSET = 4
-_NEARLY_0 = 0.1
-# However coarse the rounding, distributions that are further apart than this do not agree.
-_MOST_MEAN_TV, _MOST_TV, _MOST_OF_SPREAD = 0.1, 0.5, 0.25
+# Below 4 even after the limits are rounded to two digits.
+BASELINE_MULTIPLE = 3.75
+# However coarse the rounding, distributions that are further apart than this differ.
+_MOST_MEAN_TV, _MOST_TV = 0.1, 0.5
 # The total variation is itself computed in float64.
 _LEAST_TV = 4 * FORMATS["float64"].eps
 
 
-class Median:
-    """The median of positive values to about 1%, in constant memory."""
-
-    _STEPS_AN_OCTAVE = 32
-
-    def __init__(self) -> None:
-        self.counts: Counter[float] = Counter()
-
-    def add(self, values: Floats) -> None:
-        octaves = np.log2(values[(values > 0) & np.isfinite(values)])
-        steps, counts = np.unique(np.rint(octaves * self._STEPS_AN_OCTAVE), return_counts=True)
-        self.counts.update(dict(zip(steps.tolist(), counts.tolist(), strict=True)))
-
-    @property
-    def value(self) -> float:
-        remaining = self.counts.total() / 2
-        for step in sorted(self.counts):
-            remaining -= self.counts[step]
-            if remaining <= 0:
-                return 2.0 ** (step / self._STEPS_AN_OCTAVE)
-        return 0.0
-
-
-class Size:
-    """The size of one array's typical row. A few wild rows must not excuse all the others."""
-
-    def __init__(self) -> None:
-        self.magnitude, self.spread = Median(), Median()
-        self.normalised = True  # whether the rows are log-probabilities
-
-    def add(self, mean: Floats, spread: Floats, logsumexp: Floats) -> None:
-        self.normalised &= bool((np.abs(logsumexp) < _NEARLY_0).all())
-        self.magnitude.add(np.hypot(mean, spread))
-        self.spread.add(spread)
-
-    def rounding(self, precision: str) -> float:
-        growth, magnitude = _GROWTH[precision], self.magnitude.value
-        shifted = growth.offset * magnitude + growth.logits * _ORDINARY_OFFSET * self.spread.value
-        return FORMATS[precision].eps * min(growth.logits * magnitude, shifted)
-
-
-def allowed_error(sizes: list[Size], precisions: tuple[str, str]) -> float:
-    """Return the typical error of a logit that rounding on either side explains."""
-    if sizes[0].normalised == sizes[1].normalised:
-        rounding = max(map(Size.rounding, sizes, precisions))
-    else:
-        # The logits show the size that the model rounded at. Normalising them rounds once more.
-        logs = int(sizes[1].normalised)
-        rounding = max(map(sizes[1 - logs].rounding, precisions))
-        rounding += FORMATS[precisions[logs]].eps / 2 * sizes[logs].magnitude.value
-    return min(rounding, _MOST_OF_SPREAD * min(size.spread.value for size in sizes))
-
-
-def default_limits(
-    error: float, likely_error: float, impurity: float, rows: int, entries: int
+def judged_limits(
+    tally: Tally, baseline: Tally | None, given: dict[str, float], min_top1: float | None
 ) -> dict[str, float]:
-    """Turn an allowed error into a limit on each measure.
+    """The most that each judged measure may be. The caller's limits are `given`."""
+    limits: dict[str, float] = {}
+    if baseline or ("mean_kl" not in given and min_top1 is None):
+        limits = _from_baseline(baseline) if baseline else _from_rounding(tally)
+        # A limit on the largest difference says how large all of them may be.
+        if "max_centred" in given:
+            del limits["rms_centred"]
+        else:
+            limits |= _on_trends(tally, baseline, limits["rms_centred"])
+        if tally.pair.entrywise:  # the limits on the differences bound these
+            del limits["mean_tv"], limits["max_tv"]
+        limits = {name: float(f"{limit:.2g}") for name, limit in limits.items()}
+    if min_top1 is not None:
+        limits["flips"] = math.floor(round((1 - min_top1) * tally.rows, 6))
+    return {**limits, **given, "nan_mismatches": 0, "mask_mismatches": 0}
 
-    Args:
-        error: What `allowed_error` gives for all unmasked entries.
-        likely_error: The same for the entries that hold mass.
-        impurity: The mean of `1 - sum(p**2)`. An error moves little mass in a confident row.
-        rows: How many rows were averaged. A mean of few scatters, and so gets more room.
-        entries: How many independent centred differences were.
-    """
-    moved = likely_error * min(2 * impurity, 1) * (0.5 + 1.5 / math.sqrt(max(rows, 1)))
-    limits = {
-        "mean_tv": min(moved + _LEAST_TV, _MOST_MEAN_TV),
+
+def _from_rounding(tally: Tally) -> dict[str, float]:
+    """A mean of few rows or entries scatters, and so gets more room."""
+    error = allowed_error(tally.unmasked, tally.pair.precisions)
+    likely_error = allowed_error(tally.likely, tally.pair.precisions)
+    # An error moves little mass in a confident row.
+    moved = likely_error * min(2 * tally.impurity / tally.rows, 1)
+    independent = tally.entries - (0 if tally.pair.entrywise else tally.informative)
+    return {
+        "mean_tv": min(moved * (0.5 + 1.5 / math.sqrt(tally.rows)) + _LEAST_TV, _MOST_MEAN_TV),
         "max_tv": min(1.5 * likely_error + _LEAST_TV, _MOST_TV),
-        "rms_centred": error * (1 + 1 / math.sqrt(max(entries, 1))),
+        "rms_centred": error * (1 + 1 / math.sqrt(max(independent, 1))),
         "max_centred": 10 * error,
     }
-    return {name: float(f"{limit:.2g}") for name, limit in limits.items()}
+
+
+def _from_baseline(baseline: Tally) -> dict[str, float]:
+    measures = baseline.measures()
+    found = {name: measures[name] for name in ("mean_tv", "max_tv", "rms_centred", "max_centred")}
+    # In a small sample the baseline may be close by luck, so count at least what normal noise of
+    # its size usually gives. For the total variation, only the uncertain rows are a sample.
+    if baseline.entries < LEAST_SAMPLE**2:
+        found["max_centred"] = max(found["max_centred"], 2 * found["rms_centred"])
+    if baseline.impurity < LEAST_SAMPLE * baseline.most_impurity:
+        impurities = baseline.impurity / baseline.rows, baseline.most_impurity
+        for name, impurity in zip(("mean_tv", "max_tv"), impurities, strict=True):
+            found[name] = max(found[name], min(impurity, 0.5) * found["rms_centred"])
+    return {name: BASELINE_MULTIPLE * value for name, value in found.items()}
+
+
+def _on_trends(tally: Tally, baseline: Tally | None, error: float) -> dict[str, float]:
+    """Limit a scale and a class's offset, which are bugs well below the size of the rounding.
+
+    The errors within a row come from one hidden state, so the noise shrinks with the rows alone.
+    """
+    limits, root_rows = {}, math.sqrt(tally.rows)
+    if tally.regression[3] >= LEAST_SAMPLE:
+        rounded_factor = 2 * FORMATS[tally.pair.precision].eps
+        known = BASELINE_MULTIPLE * abs(baseline.fitted_scale()[0]) if baseline else 0
+        noise = tally.fitted_scale()[1]
+        # Noise in `a` itself pulls the fit down by up to its square.
+        limits["scale"] = rounded_factor + known + 5 * noise / root_rows + noise**2
+    if tally.class_sums.size:
+        # Rounded weights, or rows that are alike, give every class some offset.
+        others = np.delete(tally.class_sums, np.abs(tally.class_sums).argmax()) / tally.rows
+        usual = 10 * float(others.std()) if others.size else 0
+        limits["class_offset"] = error + usual + 6 * tally.measures()["rms_centred"] / root_rows
+    return limits

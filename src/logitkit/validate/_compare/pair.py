@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .._common.host import (
     FORMATS,
-    INTEGERS_16,
+    FP8_ADVICE,
     RAW_16_BITS,
     dtype_name,
     is_floating,
@@ -22,17 +22,38 @@ from .._common.tiles import one_a_row
 
 class Pair(NamedTuple):
     arrays: tuple[Any, Any]  # of one rank
+    names: tuple[str, str]
     axis: int
     batch: tuple[int, ...]
     classes: int
     mask: NDArray[np.bool_]  # of the batch shape
     precisions: tuple[str, str]
     bits: bool  # whether 16-bit integers hold bfloat16
+    entrywise: bool
+
+    @property
+    def rows(self) -> int:
+        return int(np.count_nonzero(self.mask))
+
+    @property
+    def precision(self) -> str:
+        """The coarser of the two."""
+        return next(name for name in FORMATS if name in self.precisions)
 
 
-def line_up(a: Any, b: Any, axis: int, precision: Any, mask: Any, classes: int | None) -> Pair:
-    a, b = require_array(a, "a"), require_array(b, "b")
-    shapes = f"a is {tuple(a.shape)} and b is {tuple(b.shape)}"
+def line_up(
+    a: Any,
+    b: Any,
+    name: str,
+    axis: int,
+    precision: Any,
+    mask: Any,
+    classes: int | None,
+    entrywise: bool,
+) -> Pair:
+    """`name` is the argument that gave `b`."""
+    a, b = require_array(a, "a"), require_array(b, name)
+    shapes = f"a is {tuple(a.shape)} and {name} is {tuple(b.shape)}"
     # Rows keep the coordinates that they have in `a`.
     if b.ndim == a.ndim + 1 and b.shape[0] == 1:
         b = b[0, ...]
@@ -46,30 +67,28 @@ def line_up(a: Any, b: Any, axis: int, precision: Any, mask: Any, classes: int |
         raise ValueError(f"the shapes differ: {shapes}")
     if 0 in (*a.shape, *b.shape):
         raise ValueError(f"there is nothing to compare: {shapes}")
-    classes = _count_classes(classes, a.shape[axis], b.shape[axis], shapes)
+    classes = _count_classes(classes, a.shape[axis], b.shape[axis], shapes, entrywise)
     chosen = None if precision is None else dtype_name(precision)
     if chosen is not None and chosen not in FORMATS:
         raise ValueError(f"precision is {precision!r}, but it must be one of {', '.join(FORMATS)}")
-    precisions = _precision(a, "a", chosen), _precision(b, "b", chosen)
+    precisions = _precision(a, "a", chosen), _precision(b, name, chosen)
     mask = _read_mask(mask, batch, axis)
-    return Pair((a, b), axis, batch, classes, mask, precisions, chosen == "bfloat16")
+    return Pair(
+        (a, b), ("a", name), axis, batch, classes, mask, precisions, chosen == "bfloat16", entrywise
+    )
 
 
-def holds_16_bit_integers(pair: Pair) -> bool:
-    return not pair.bits and any(dtype_name(x.dtype) in INTEGERS_16 for x in pair.arrays)
-
-
-def _count_classes(classes: int | None, in_a: int, in_b: int, shapes: str) -> int:
+def _count_classes(classes: int | None, in_a: int, in_b: int, shapes: str, entrywise: bool) -> int:
     fewer = min(in_a, in_b)
     if classes is not None:
-        require_count(classes, "classes", 2)
+        require_count(classes, "classes", 1 if entrywise else 2)
         if classes > fewer:
             raise ValueError(f"classes is {classes}, but {shapes}")
         return int(classes)
-    if fewer == 1:
+    if fewer == 1 and not entrywise:
         raise ValueError(
             f"a row of one class has probability 1 whatever its logit, and {shapes}; set the class"
-            " axis, or stack the logit of a binary classifier with a column of zeros"
+            " axis, or pass entrywise=True (--entrywise) for a binary classifier or a regression"
         )
     if in_a != in_b:
         raise ValueError(
@@ -80,6 +99,10 @@ def _count_classes(classes: int | None, in_a: int, in_b: int, shapes: str) -> in
 
 def _precision(x: Any, argument: str, chosen: str | None) -> str:
     name = dtype_name(x.dtype)
+    if name == "void8":
+        raise TypeError(
+            f"{argument} holds untyped 8-bit values, as np.save writes for {FP8_ADVICE}"
+        )
     if name != RAW_16_BITS:
         require_real(x, argument)
     elif chosen != "bfloat16":

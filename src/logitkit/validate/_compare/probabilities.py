@@ -22,15 +22,19 @@ class Probabilities:
             raise ValueError(
                 f"probabilities is {declared!r}, but it must be True, False, 'a' or 'b'"
             )
-        self.pair, self.guessing = pair, declared is None
-        self.sides = [side for side, name in enumerate("ab") if name in _SIDES[declared]]
+        if declared and pair.entrywise:
+            raise ValueError("entrywise=True compares values as they are; leave probabilities out")
+        self.pair, self.guessing = pair, declared is None and not pair.entrywise
+        # A baseline comes from a's model, so it holds what `a` does.
+        models = ["b" if name == "b" else "a" for name in pair.names]
+        self.sides = [side for side, model in enumerate(models) if model in _SIDES[declared]]
         self.votes = np.zeros(2)
 
     def thresholds(self) -> tuple[float, float]:
         """Return the log-probabilities below which an entry is masked, and above which live."""
         if not self.sides:
             return MASKED, LIVE
-        # A probability loses its digits as it underflows. Only float16 is sure to do so gradually.
+        # Tiny probabilities may be flushed to 0, except in float16, which keeps its subnormals.
         precisions = [self.pair.precisions[side] for side in self.sides]
         floor = max(FORMATS[p].smallest_normal / (8 if p == "float16" else 1) for p in precisions)
         return math.log(floor), math.log(4 * floor)
@@ -38,21 +42,23 @@ class Probabilities:
     def to_logits(self, tile: Floats) -> Floats:
         for side in self.sides:
             if (outside := (tile[side] < 0) & (tile[side] > -np.inf)).any():
-                raise ValueError(f"{'ab'[side]} holds {tile[side][outside][0]:g}: no probability")
+                raise ValueError(
+                    f"{self.pair.names[side]} holds {tile[side][outside][0]:g}: no probability"
+                )
             with np.errstate(divide="ignore"):
                 tile[side] = np.log(tile[side].clip(min=0))  # a masked array gives -inf
         return tile
 
     @staticmethod
-    def totals(tile: Floats) -> Floats:
+    def totals(tile: Any) -> Floats:
         """Return `row_totals`, in the shape (totals, sides, rows)."""
         with np.errstate(all="ignore"):
-            return np.stack(row_totals(NUMPY, tile, 2))[..., 0]
+            return np.array(row_totals(NUMPY, tile, 2))[..., 0]
 
     def watch(self, totals: Floats) -> None:
         """Take the totals of whole rows."""
         sums, nonzero = totals
-        self.votes += vote(NUMPY.xp, sums, nonzero).sum(axis=1)
+        self.votes += np.array(vote(NUMPY.xp, sums, nonzero)).sum(axis=1)
         present = (sums != 0) & ~np.isnan(sums)  # rows of zeros or NaN are padding
         for side in self.sides:
             # Reading them as logits would normalise them, and hide a wrong sum.
@@ -61,12 +67,14 @@ class Probabilities:
             slack = math.sqrt(FORMATS[self.pair.precisions[side]].eps)
             if (wrong := (excess if cut else np.abs(excess)) > slack).any():
                 raise ValueError(
-                    f"a row of {'ab'[side]} sums to {1 + excess[wrong][0]:.9g}, but"
+                    f"a row of {self.pair.names[side]} sums to {1 + excess[wrong][0]:.9g}, but"
                     f" {self.pair.precisions[side]} probabilities sum to 1 within {slack:.1g}"
                 )
 
     def refuse_undeclared(self) -> None:
-        sides = [name for name, votes in zip("ab", self.votes, strict=True) if votes > 0]
+        sides = [name for name, votes in zip(self.pair.names, self.votes, strict=True) if votes > 0]
+        if self.guessing and sides == ["baseline"]:
+            raise ValueError("the rows of baseline look like probabilities, but a holds logits")
         if self.guessing and sides:
             value, word = ("True", "both") if len(sides) == 2 else (repr(sides[0]), sides[0])
             raise ValueError(

@@ -11,6 +11,8 @@ _MEASURES = {
     "max_kl": "largest KL(a || b)",
     "rms_centred": "RMS centred difference",
     "max_centred": "largest centred difference",
+    "scale": "scale of b over a, less 1",
+    "class_offset": "largest offset of a class",
     "flips": "rows with a top-1 flip",
     "nan_mismatches": "rows with a NaN mismatch",
     "mask_mismatches": "rows with a mask mismatch",
@@ -64,6 +66,9 @@ class Comparison(Report):
         max_kl: The largest KL(a || b) of a row.
         rms_centred: The root mean square of `a - b` once each row's mean difference is removed.
         max_centred: The largest magnitude of that.
+        scale: The `k` for which `b` is nearest to `(1 + k) a`.
+        class_offset: The largest magnitude of a class's mean centred difference over the rows, or
+            0 for fewer than eight rows.
         flips: The number of rows whose top class differs.
         nan_mismatches: The number of rows that hold NaN on one side only.
         mask_mismatches: The number of rows with an entry that is masked on one side only.
@@ -74,6 +79,10 @@ class Comparison(Report):
             `+inf`, or have fewer than two live entries. The means leave them out.
         masked_out: The number of rows that the mask leaves out.
         read_as_integers: Whether 16-bit integers were read as whole numbers.
+        entrywise: Whether the logits were compared as they are, and so not centred.
+        has_baseline: Whether the limits come from a baseline.
+        unproven: Why the rows cannot show that the arrays agree, or "" if they can.
+        hints: The options that may explain a difference.
     """
 
     rows: int
@@ -86,6 +95,8 @@ class Comparison(Report):
     max_kl: float
     rms_centred: float
     max_centred: float
+    scale: float
+    class_offset: float
     flips: int
     nan_mismatches: int
     mask_mismatches: int
@@ -95,6 +106,10 @@ class Comparison(Report):
     blank_in_both: int
     masked_out: int
     read_as_integers: bool
+    entrywise: bool
+    has_baseline: bool
+    unproven: str
+    hints: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -106,47 +121,43 @@ class Comparison(Report):
         """Whether a measure is out of its limit."""
         return any(map(self._exceeds, self.limits))
 
-    @property
-    def unproven(self) -> str:
-        """Why the rows cannot show that the arrays agree, or "" if they can."""
-        advice = f"of {self.rows:,} rows on both sides; leave padding out with a mask"
-        if self.nan_in_both:
-            return f"NaN is in {self.nan_in_both:,} {advice}"
-        if 2 * self.blank_in_both > self.rows:
-            return f"constant, infinite or masked logits fill {self.blank_in_both:,} {advice}"
-        return ""
-
     def _exceeds(self, measure: str) -> bool:
-        return measure in self.limits and not getattr(self, measure) <= self.limits[measure]
+        return measure in self.limits and not abs(getattr(self, measure)) <= self.limits[measure]
 
     def _cells(self, measure: str) -> list[str]:
         value = getattr(self, measure)
         shown = f"{value:,}" if isinstance(value, int) else f"{value:.2g}"
-        limit = f"{self.limits[measure]:g}" if measure in self.limits else "-"
+        limit = f"{self.limits[measure]:,.10g}" if measure in self.limits else "-"
         remark = "FAIL" if self._exceeds(measure) else ""
         if measure == "flips" and self.flips:
             remark = f"largest margin {self.widest_flips[0].margin:.2g}"
-        return [_MEASURES[measure], shown, limit, remark]
+        title = _MEASURES[measure].replace("centred ", "" if self.entrywise else "centred ")
+        return [title, shown, limit, remark]
 
     def __str__(self) -> str:
         verdict = "AGREE" if self.ok else "DIFFER" if self.differs else "NOT COMPARED"
         parts = [
-            f"{verdict}: {self.rows:,} x {self.classes:,} logits at {self.precision} precision",
+            f"{verdict}: {self.rows:,} x {self.classes:,} logits at {self.precision} precision"
+            + (", against a baseline" if self.has_baseline else ""),
             table([["measure", "value", "limit", ""], *map(self._cells, _MEASURES)]),
         ]
         if self.worst_rows:
-            header = ["worst rows", "total variation", "centred", ""]
+            header = [
+                "worst rows",
+                "total variation",
+                "difference" if self.entrywise else "centred",
+                "",
+            ]
             parts.append(table([header, *(row._cells() for row in self.worst_rows)]))
         if self.masked_out:
             parts.append(f"The mask leaves out {self.masked_out:,} more of the rows.")
-        if self.unproven:
+        if self.unproven and not self.differs:
             parts.append(f"Not compared: {self.unproven}.")
         elif self.blank_in_both:
             parts.append(
                 f"Constant, infinite or masked on both sides: {self.blank_in_both:,} of the rows."
             )
-        if self.differs and self.read_as_integers:
-            parts.append("If the 16-bit integers are bfloat16's bits, set that as the precision.")
+        parts += self.hints
         if self.ok and self.precision in ("float16", "bfloat16"):
             parts.append(
                 f"Rounding in {self.precision} can hide a subtle bug: only float32 can exclude one."

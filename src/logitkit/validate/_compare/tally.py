@@ -7,25 +7,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._common.host import FORMATS, Floats
+from .._common.host import Floats
 from .distances import Distances
-from .limits import Size, allowed_error, default_limits
-from .pair import Pair, holds_16_bit_integers
-from .report import Comparison, RowDifference
+from .pair import Pair
+from .report import RowDifference
+from .rounding import Size
 
 ROWS_LISTED = 5
+# Fewer rows or entries than this cannot tell an offset or a scale from noise.
+LEAST_SAMPLE = 8
 _Ranking = list[tuple[float, RowDifference]]
 
 
 class Tally:
+    """A row is *informative* unless it is constant, infinite or masked on both sides."""
+
     def __init__(self, pair: Pair) -> None:
         self.pair = pair
         self.sums, self.peaks = np.zeros((2, 3))  # of total variation, KL and centred difference
-        self.squares = self.impurity = 0.0
+        self.squares = self.impurity = self.most_impurity = 0.0
         self.entries = self.informative = 0
+        self.regression = np.zeros(4)
+        self.class_sums = np.zeros(pair.classes if pair.rows >= LEAST_SAMPLE else 0)
         self.counts: Counter[str] = Counter()
         self.unmasked, self.likely = [Size(), Size()], [Size(), Size()]
-        # The limits that weigh one measure against the other are known only at the end.
+        # Which rows are the worst depends on the limits, which are known only at the end.
         self.by_variation: _Ranking = []
         self.by_centred: _Ranking = []
         self.by_margin: _Ranking = []
@@ -37,7 +43,7 @@ class Tally:
         self.peaks = np.maximum(self.peaks, measures.max(axis=1))
         flipped, one_nan = found.top[0] != found.top[1], found.nan[0] != found.nan[1]
         mismatch = one_nan | found.mask_mismatch
-        informative = (found.spread[0] > 0).any(axis=0)
+        informative = (found.spread[0] > 0).any(axis=0) | (found.centred > 0)
         self.counts.update(
             rows=len(places),
             flips=int(flipped.sum()),
@@ -48,8 +54,10 @@ class Tally:
         )
         self.informative += int(informative.sum())
         self.impurity += found.impurity[informative].sum()
+        self.most_impurity = found.impurity[informative].max(initial=self.most_impurity)
         self.squares += found.centred_squares.sum()
-        self.entries += int((found.entries[informative] - 1).clip(min=0).sum())  # less each mean
+        self.entries += int(found.entries[informative].sum())
+        self.regression += found.regression[:, informative].sum(axis=1)
         for sizes, means, spreads in zip(
             (self.unmasked, self.likely), found.mean, found.spread, strict=True
         ):
@@ -82,46 +90,41 @@ class Tally:
         ranking.sort(key=lambda entry: -entry[0])
         del ranking[ROWS_LISTED:]
 
-    def _limits(self, explicit: dict[str, float]) -> dict[str, float]:
-        limits = default_limits(
-            allowed_error(self.unmasked, self.pair.precisions),
-            allowed_error(self.likely, self.pair.precisions),
-            self.impurity / max(self.informative, 1),
-            self.informative,
-            self.entries,
-        )
-        # Whoever limits the largest centred difference has said how large they may all be.
-        if "max_centred" in explicit:
-            del limits["rms_centred"]
-        return {**limits, **explicit, "nan_mismatches": 0, "mask_mismatches": 0}
+    @property
+    def rows(self) -> int:
+        """What a mean divides by. Rows that are not informative would only dilute it."""
+        return max(self.informative, 1)
 
-    def report(self, explicit: dict[str, float]) -> Comparison:
-        limits = self._limits(explicit)
+    def measures(self) -> dict[str, Any]:
+        """The fields of `Comparison` that are measured."""
+        mean_tv, mean_kl, _ = (self.sums / self.rows).tolist()
+        max_tv, max_kl, max_centred = self.peaks.tolist()
+        return {
+            "mean_tv": min(mean_tv, max_tv),
+            "max_tv": max_tv,
+            "mean_kl": min(mean_kl, max_kl),
+            "max_kl": max_kl,
+            "rms_centred": math.sqrt(self.squares / max(self.entries, 1)),
+            "max_centred": max_centred,
+            "scale": self.fitted_scale()[0],
+            "class_offset": float(np.abs(self.class_sums).max(initial=0) / self.rows),
+            **self.counts,
+        }
 
-        def badness(row: RowDifference) -> float:
+    def fitted_scale(self) -> tuple[float, float]:
+        """The least-squares k in b - a = k a, and the size of the residual relative to a."""
+        xx, xy, yy, _ = self.regression.tolist()
+        if not 0 < xx < math.inf:
+            return 0.0, 0.0
+        return xy / xx, math.sqrt(max(yy - xy / xx * xy, 0) / xx)
+
+    def worst_rows(self, limits: dict[str, float]) -> tuple[RowDifference, ...]:
+        def badness(row: RowDifference) -> tuple[bool, float, float]:
             shares = (
-                row.tv / max(limits["max_tv"], 1e-300),
-                row.centred / max(limits["max_centred"], 1e-300),
+                row.tv / max(limits.get("max_tv", math.inf), 1e-300),
+                row.centred / max(limits.get("max_centred", math.inf), 1e-300),
             )
-            return math.inf if row.mismatch else max(shares)
+            return bool(row.mismatch), max(shares), row.tv
 
         worst = dict.fromkeys(row for _, row in self.by_variation + self.by_centred)
-        # Blank rows would only dilute the means.
-        mean_tv, mean_kl, _ = (self.sums / max(self.informative, 1)).tolist()
-        max_tv, max_kl, max_centred = self.peaks.tolist()
-        return Comparison(
-            classes=self.pair.classes,
-            precision=next(name for name in FORMATS if name in self.pair.precisions),
-            limits=limits,
-            mean_tv=min(mean_tv, max_tv),
-            max_tv=max_tv,
-            mean_kl=min(mean_kl, max_kl),
-            max_kl=max_kl,
-            rms_centred=math.sqrt(self.squares / max(self.entries + self.informative, 1)),
-            max_centred=max_centred,
-            worst_rows=tuple(sorted(worst, key=badness, reverse=True)[:ROWS_LISTED]),
-            widest_flips=tuple(row for _, row in self.by_margin),
-            masked_out=math.prod(self.pair.batch) - self.counts["rows"],
-            read_as_integers=holds_16_bit_integers(self.pair),
-            **self.counts,
-        )
+        return tuple(sorted(worst, key=badness, reverse=True)[:ROWS_LISTED])
