@@ -52,6 +52,20 @@ def test_forward_reverse_and_checkpoint_agree(backend, name):
     same(forward, reverse)
 
 
+@pytest.mark.needs("default")  # forward mode runs no kernel
+@each(DIFFERENTIABLE, without=["logsumexp", "filter_logits"])
+def test_both_modes_match_the_oracle_at_a_fixed_temperature(backend, name):
+    def function(m, x):
+        return np.sum(DIFFERENTIABLE[name](m, x, temperature=0.25) ** 2)
+
+    ours = functools.partial(function, lk)
+    both = jax.jit(lambda x: (jax.jvp(ours, (x,), (DIRECTION,))[1], jax.grad(ours)(x)))
+    forward, reverse = both(backend.asarray(X))
+    (expected,) = oracle.grad(functools.partial(function, oracle), X)
+    assert_close(reverse, expected, rtol=1e-4, atol=1e-5)
+    assert_close(forward, (expected * DIRECTION).sum(), rtol=1e-4)
+
+
 @each(DIFFERENTIABLE, without=["filter_logits"])
 def test_hessian_matches_the_oracle(backend, name):
     function = DIFFERENTIABLE[name]
@@ -70,6 +84,20 @@ def test_debug_nans_finds_nothing(backend, name):
         assert not np.isnan(call(backend.asarray(x))).any()
         if name in SMOOTH_CALLS:
             assert not np.isnan(backend.grad(call, x)).any()
+
+
+@each(["label_loss", "softmax_options", "linear_loss"])
+def test_debug_nans_finds_nothing_with_jit_disabled(backend, name):
+    call = functools.partial(CALLS[name], a=OPTIONS)
+    with jax.debug_nans(True), jax.disable_jit():
+        same(call(backend.asarray(X)), call(X))
+        assert np.isfinite(backend.grad(call, X)).all()
+
+
+def test_pmap(backend):
+    loss, gradient = jax.pmap(jax.value_and_grad(lk.cross_entropy))(X[None], np.int32([LABELS]))
+    same(loss[0], oracle.cross_entropy(X, LABELS))
+    same(gradient, oracle.grad(lambda x: oracle.cross_entropy(x, LABELS), X))
 
 
 def test_new_values_do_not_retrace(backend):

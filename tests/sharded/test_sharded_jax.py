@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from cases import each
+from harness import assert_close, normal
 from jax.sharding import AxisType
 
 import logitkit as lk
@@ -75,6 +76,53 @@ def test_an_eager_call(arrays, name):
 @each(calls.GATHERING)
 def test_cuts_and_draws_equal_the_whole_arrays(arrays, name):
     calls.check_unsplit(name, SHAPE, np.asarray(calls.GATHERING[name](arrays)))
+
+
+@pytest.mark.parametrize(("kind", "classes"), [("Auto", 1003), ("Explicit", 12)])
+def test_steps_along_rows_move_nothing_of_a_split_batch(kind, classes):
+    def steps(x, tokens):
+        gradient = jax.grad(lambda x: lk.log_prob(x, tokens).sum())(x)
+        return *lk.top_log_probs(x, 5), lk.apply_penalties(x, tokens, frequency=0.5), gradient
+
+    x = np.round(normal(8, classes))  # with ties
+    tokens = np.int32([[1, classes - 1, 1]] * 8)
+    mesh = jax.make_mesh((4,), ("rows",), (getattr(AxisType, kind),))
+    with jax.set_mesh(mesh):
+        split = jax.device_put((x, tokens), jax.P("rows"))
+        compiled = jax.jit(steps).lower(*split).compile()
+        _, top, penalised, gradient = map(np.asarray, compiled(*split))
+    moved = r"all-gather|all-to-all|collective-permute|\[\d\S* all-reduce"
+    assert not re.findall(moved, compiled.as_text())
+    counts = np.bincount(tokens[0])
+    assert (top == np.argsort(-x, stable=True)[:, :5]).all()
+    assert (penalised == x - counts / 2).all()
+    p = np.exp(np.float64(x))
+    assert_close(gradient, counts - 3 * p / p.sum(1, keepdims=True), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "classes"), [("log_softmax", None), ("label_loss_options", "classes")]
+)
+def test_gradients_through_a_shard_map_that_is_manual_over_some_axes(name, classes):
+    call, arrays = calls.REDUCING[name], calls.inputs(*SHAPE)
+
+    def on_one_copy(*values):
+        given = {key: value[0] for key, value in zip(call.wrt, values, strict=True)}
+        return (call.function(lk, arrays | given) * weights).sum()[None]
+
+    def twice(array):
+        spec = jax.P("copies", *[classes if size == SHAPE[1] else None for size in array.shape])
+        if array.ndim == 1 and jax.__version_info__ < (0, 10):
+            spec = jax.P("copies")  # its shard_map cannot save an array split on the first axis
+        return jax.device_put(np.stack([array, array]), spec)
+
+    weights = calls.upstream(calls.truth(name, SHAPE)[0].shape)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("copies", "classes"), (AxisType.Explicit,) * 2)):
+        specs = {"in_specs": jax.P("copies"), "out_specs": jax.P("copies")}
+        mapped = jax.shard_map(on_one_copy, **specs, axis_names={"copies"})
+        step = jax.jit(jax.grad(lambda values: mapped(*values).sum()))
+        gradients = step([twice(arrays[key]) for key in call.wrt])
+    calls.check_gradients(name, SHAPE, [np.asarray(gradient)[1] for gradient in gradients])
 
 
 def test_a_bad_label_is_named(arrays):

@@ -1,6 +1,7 @@
 """Sums and the filters' cut, in forms that XLA compiles well."""
 
 import functools
+import math
 from collections.abc import Callable
 from math import inf
 from typing import Any, TypeAlias
@@ -72,6 +73,19 @@ def among_first(backend: Backend, flags: Array, count: Array) -> Array:
     inside = jnp.take_along_axis(blocks, block[..., None], -2)[..., 0, :]
     offset = (jnp.cumsum(inside, -1, count.dtype) < left).sum(-1, keepdims=True, dtype=count.dtype)
     return backend.reduce.positions(flags, flags.ndim - 1) <= block * BLOCK + offset
+
+
+def top_blocks(values: Array, count: int) -> Array:
+    """A part of each row that holds its `count` largest: the blocks with the largest maxima."""
+    *batch, length = values.shape
+    if not isinstance(length, int) or length <= 4 * count:
+        return values
+    size = math.isqrt(length // count)  # The maxima are then about as many as the result.
+    lowest = -inf if jnp.issubdtype(values.dtype, jnp.floating) else jnp.iinfo(values.dtype).min
+    padded = jnp.pad(values, [*[(0, 0)] * len(batch), (0, -length % size)], constant_values=lowest)
+    blocks = padded.reshape(*batch, padded.shape[-1] // size, size)
+    best = jnp.argsort(blocks.max(-1))[..., -count:]
+    return jnp.take_along_axis(blocks, best[..., None], -2).reshape(*batch, count * size)
 
 
 def keep_mask(backend: Backend, axis: int, operands: Operands) -> Array:

@@ -18,7 +18,7 @@ from ..._kernels import cpu, xla
 from ..generic import GenericBackend
 from ..numpy import NUMPY
 from . import ffi, internals, loops, primitives
-from .parts import JaxDtypes, JaxReductions, JaxSeeds, has_x64
+from .parts import JaxDtypes, JaxReductions, JaxSeeds, has_x64, recomputed_in_shard_map
 
 T = TypeVar("T")
 
@@ -46,6 +46,7 @@ class JaxBackend(GenericBackend):
     Dtypes, Reductions, Seeds = JaxDtypes, JaxReductions, JaxSeeds
     on_cpu = False
 
+    @jax.disable_jit(False)  # Step by step, `debug_nans` would stop at the NaN that marks bad rows.
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         leaves, tree = jax.tree.flatten(arguments)
         # Floats are traced, so that a new temperature compiles nothing. The type is part of a
@@ -77,11 +78,12 @@ class JaxBackend(GenericBackend):
                 spec = [] if size is None else [*spec[: rows.axis], None, *spec[rows.axis + 1 :]]
             return jax.NamedSharding(mesh, jax.P(*spec))
 
-        return jax.sharding.auto_axes(
+        run = jax.sharding.auto_axes(
             lambda arrays: primitives.bind(backend, call, operands | arrays),
             axes=mesh.explicit_axes,
             out_sharding={name: sharding(name) for name in call.want},
-        )(arrays)
+        )
+        return recomputed_in_shard_map(run, mesh)(arrays)
 
     def lowered(self, on_cpu: bool, split: bool) -> "_LoweredBackend":
         return _LoweredBackend(self.portable, on_cpu, split)

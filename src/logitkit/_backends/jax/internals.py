@@ -54,4 +54,4 @@ def is_split(lowering: Any) -> bool:
     if hasattr(context, "manual_axes"):
         sizes = context.mesh.shape
         return any(sizes[axis] > 1 for axis in sizes if axis not in context.manual_axes)
-    return bool(context.num_devices > 1)
+    return bool(getattr(context, "num_devices", 1) > 1)  # Old `pmap` compiles for one device.

@@ -19,6 +19,11 @@ def has_x64() -> bool:
     return bool(jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
 
 
+def recomputed_in_shard_map(function: Callable[..., Any], mesh: Any) -> Callable[..., Any]:
+    """shard_map cannot save a value for the backward pass from inside `auto_axes`."""
+    return jax.checkpoint(function) if mesh and mesh.manual_axes else function
+
+
 class JaxDtypes(NumPyDtypes):
     def kind(self, dtype: DType) -> str | None:
         return super().kind(dtype) if isinstance(dtype, np.dtype) else None
@@ -51,10 +56,20 @@ class JaxReductions(GenericReductions):
     def lookup(self, table: Any, indices: Any) -> Array:
         split = jax.typeof(indices).sharding, jax.typeof(table).sharding
         mesh = next((sharding.mesh for sharding in split if any(sharding.spec)), None)
-        return table.at[indices].get(out_sharding=mesh and jax.NamedSharding(mesh, split[0].spec))
+
+        def gather(table: Any, indices: Any) -> Any:
+            return table.at[indices].get(
+                out_sharding=mesh and jax.NamedSharding(mesh, split[0].spec)
+            )
+
+        return recomputed_in_shard_map(gather, mesh)(table, indices)
 
     def largest(self, values: Any, count: int | None) -> Array:
-        return super().largest(values, None) if count is None else jax.lax.top_k(values, count)[0]
+        if count is None:
+            return super().largest(values, None)
+        if self.backend.is_split(values):  # XLA's top-k would gather the batch.
+            return super().largest(xla.top_blocks(values, count), count)
+        return jax.lax.top_k(values, count)[0]
 
     def among_first(self, flags: Array, count: Array) -> Array:
         return xla.among_first(self.backend, flags, count)
@@ -64,8 +79,13 @@ class JaxReductions(GenericReductions):
         return self.add_at(counts, indices, 1, indices.ndim - 1)
 
     def add_at(self, values: Any, indices: Any, terms: Any, axis: int) -> Array:
-        places = [self.positions(indices, other) for other in range(indices.ndim)]
-        return values.at[(*places[:axis], indices, *places[axis + 1 :])].add(terms)
+        def add_in_row(row: Any, indices: Any, terms: Any) -> Any:
+            return row.at[indices].add(terms)
+
+        # Mapped axes stay split. Indexed by their positions, they would cross devices.
+        scatter = jnp.vectorize(add_in_row, signature="(n),(k),(k)->(n)")
+        arrays = values, indices, jnp.broadcast_to(terms, indices.shape)
+        return jnp.moveaxis(scatter(*(jnp.moveaxis(a, axis, -1) for a in arrays)), -1, axis)
 
     def projector(self) -> Callable[[Any, Any], Any]:
         # Not `@ weight.T`: XLA would keep a transposed copy of the weight.
