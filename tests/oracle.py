@@ -116,29 +116,37 @@ def cross_entropy(
     where=None,
 ):
     targets = np.asarray(targets)
-    if targets.dtype.kind in "iu":
+    if targets.ndim < np.ndim(x):
         classes = np.arange(np.shape(x)[-1])
         targets = (targets[..., None] == classes) & (classes != ignore_index)
     shown = np.broadcast_to(True if where is None else where, np.shape(x)).any(-1, keepdims=True)
     targets = np.where(shown, exact(targets), 0)
 
-    def loss(row, target, weights, scale, smoothing, z, temperature):
+    def loss(row, target, weights, scale, smoothing, temperature):
         if scale == 0 or not any(target):
             return mp.zero
         live = [value != -INF for value in row]
         spread = mp.mpf(smoothing) / max(sum(live), 1)
         terms = zip(weights, target, live, strict=True)
         mixed = [w * ((1 - mp.mpf(smoothing)) * t + spread * alive) for w, t, alive in terms]
-        penalty = z * _logsumexp(row) ** 2 if z else 0
-        return scale * (penalty - _dot(mixed, _log_probs(row, temperature)))
+        return -scale * _dot(mixed, _log_probs(row, temperature))
 
-    scalars = [sample_weight, label_smoothing, z_loss, temperature]
-    losses = _rows(loss, [_masked(x, where), targets, class_weight], scalars)
+    def penalty(row, target, scale, z):
+        return scale * z * _logsumexp(row) ** 2 if scale and z and any(target) else mp.zero
+
+    x, weight = _masked(x, where), [sample_weight]
+    losses = _rows(loss, [x, targets, class_weight], [*weight, label_smoothing, temperature])
+    penalties = _rows(penalty, [x, targets], [*weight, z_loss])
     if reduction == "none":
-        return losses
-    weights = _rows(lambda t, w, scale: scale * _dot(t, w), [targets, class_weight], scalars[:1])
-    divisor = mp.fsum(weights.flat) if reduction == "mean" else 1
-    return np.asarray(mp.fsum(losses.flat) / divisor if divisor else mp.zero)
+        return np.asarray(losses + penalties)
+
+    def reduced(terms, weights):
+        divisor = mp.fsum(weights.flat) if reduction == "mean" else 1
+        return mp.fsum(terms.flat) / divisor if divisor else mp.zero
+
+    weights = _rows(lambda t, w, scale: scale * _dot(t, w), [targets, class_weight], weight)
+    counts = _rows(lambda t, scale: scale * any(t), [targets], weight)
+    return np.asarray(reduced(losses, weights) + reduced(penalties, counts))
 
 
 def _filter(row, temperature, top_k, top_p, min_p):

@@ -377,20 +377,33 @@ def test_sums_stay_accurate_in_a_very_long_row():
     assert np.count_nonzero(keep) == pytest.approx(length / 2 * (1 - 2.0**-22), abs=2)
 
 
-@pytest.mark.parametrize("mean", [False, True])
-def test_label_loss(mean):
+@pytest.mark.parametrize("mean", [None, True])
+def test_loss(mean):
     x = np.random.default_rng(0).normal(size=(40, 70))
     labels, loss, factor = np.arange(40) % 5, np.empty(()), np.empty(())
     results = {"loss": loss, "factor": factor, "stats": 3}
-    found = launch("label_loss", results, x=x, labels=labels, ignore_index=0, mean=mean)
+    found = launch("loss", results, x=x, labels=labels, ignore_index=0, mean=mean)
     exact, chosen = Exact(x), (np.arange(70) == labels[:, None]) & (labels[:, None] != 0)
-    assert factor == (-1 / 32 if mean else -1)
-    assert loss == pytest.approx(float(factor * exact.log_p[chosen].sum()), rel=1e-14)
+    assert factor == (1 / 32 if mean else 1)
+    assert loss == pytest.approx(float(-factor * exact.log_p[chosen].sum()), rel=1e-14)
     saved = {"labels": labels, "stats": found["stats"], "factor": factor}
-    found = launch("label_loss_grad", {"grad_x": 70}, x=x, grad_loss=np.float32(3), **saved)
-    exact.check_gradients(found, *exact.through_log_p(3 * factor * chosen))
-    launch("label_loss", results, x=x, labels=labels - 1, ignore_index=0, mean=mean)
+    found = launch("loss_grad", {"grad_x": 70}, x=x, grad_loss=np.float32(3), **saved)
+    exact.check_gradients(found, *exact.through_log_p(-3 * factor * chosen))
+    assert _native.launch("loss", 1, {"x": x, "labels": labels - 1, "loss": loss}) is True
     assert np.isnan(loss)
+    assert _native.launch("loss", 1, {"x": x, "labels": labels, "loss": loss}) is False
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("bad", [-1e-30, 1.001, nan, inf])
+def test_within_finds_one_bad_value_anywhere(dtype, layout, bad):
+    good = np.linspace(0, 1, 111, dtype=dtype).reshape(3, 37)
+    assert _native.within(laid_out(good, layout), 0.0, 1.0)
+    for index in np.ndindex(good.shape):
+        spoiled = good.copy()
+        spoiled[index] = bad
+        assert not _native.within(laid_out(spoiled, layout), 0.0, 1.0)
 
 
 @pytest.mark.parametrize(

@@ -9,32 +9,35 @@ from cases import each
 from harness import assert_close, f32, normal
 
 import logitkit as lk
+from logitkit._api.arguments import accept
+from logitkit._api.planned import forget_plans
+from logitkit._backends import backend_of
 from logitkit._core.operation import TABLE
-from logitkit._kernels import cpu, triton
+from logitkit._definitions.filters import Filters, kept
 
 ROWS = 2048
 lengths = pytest.mark.parametrize("length", [7, pytest.param(300, marks=pytest.mark.large)])
 
 
-def arrays(length):
+def arrays(length, rows=ROWS):
     """Flat to confident rows, a quarter of them with ties, and a setting of each kind a row."""
     rng = np.random.default_rng(length)
-    x = normal(ROWS, length, scale=1) * f32(np.geomspace(0.05, 12, ROWS)[:, None])
+    x = normal(rows, length, scale=1) * f32(np.geomspace(0.05, 12, rows)[:, None])
     x[::4] = np.round(x[::4] * 4) / 4
     where = rng.random(x.shape) < 0.9
     where[:, :3] = True
     soft = rng.random(x.shape) ** 4 * where
     return {
         "x": x,
-        "q": x + normal(ROWS, length, scale=1, seed=1) * f32(10 ** rng.uniform(-3, 1, (ROWS, 1))),
+        "q": x + normal(rows, length, scale=1, seed=1) * f32(10 ** rng.uniform(-3, 1, (rows, 1))),
         "where": where,
         "soft": f32(soft / soft.sum(-1, keepdims=True)),
-        "labels": np.int32(np.where(rng.random(ROWS) < 0.1, -100, rng.integers(3, size=ROWS))),
-        "tokens": np.int32(rng.integers(length, size=(ROWS, 9))),
+        "labels": np.int32(np.where(rng.random(rows) < 0.1, -100, rng.integers(3, size=rows))),
+        "tokens": np.int32(rng.integers(length, size=(rows, 9))),
         "weights": f32(rng.uniform(0.5, 2, length)),
-        "t": f32(rng.uniform(0.5, 2, ROWS)),
-        "share": f32(rng.uniform(0.05, 0.99, ROWS)),
-        "k": np.int32(rng.integers(length, size=ROWS)),
+        "t": f32(rng.uniform(0.5, 2, rows)),
+        "share": f32(rng.uniform(0.05, 0.99, rows)),
+        "k": np.int32(rng.integers(length, size=rows)),
     }
 
 
@@ -43,33 +46,48 @@ def loss(x, t, targets, a):
     return lk.cross_entropy(x, targets, reduction="none", temperature=t, **options)
 
 
-# function(x, temperature, the other arrays), by the kernels that it reaches.
+def every_weight(a):
+    weights = {"class_weight": a["weights"], "sample_weight": a["share"] * (a["k"] % 5 != 0)}
+    return {"label_smoothing": a["share"], "z_loss": 0.01, "where": a["where"], **weights}
+
+
+def keep_mask(x):
+    """On a CPU, public calls reach this kernel only for a second derivative."""
+    backend, rows = accept("x", x, 1, 0.7, None)
+    return backend.run(kept, rows, Filters(5, 0.9, 0.01, None))
+
+
+# function(x, temperature, the other arrays)
 SMOOTH = {
-    "softmax softmax_output_grad": lambda x, t, a: lk.softmax(x, where=a["where"]),
-    "softmax_grad": lambda x, t, a: lk.softmax(x, temperature=t),
-    "log_softmax log_softmax_grad": lambda x, t, a: lk.log_softmax(x, temperature=t),
-    "score score_grad": lambda x, t, a: loss(x, t, a["labels"], a),
+    "masked_softmax": lambda x, t, a: lk.softmax(x, where=a["where"]),
+    "softmax": lambda x, t, a: lk.softmax(x, temperature=t),
+    "log_softmax": lambda x, t, a: lk.log_softmax(x, temperature=t),
+    "labels": lambda x, t, a: loss(x, t, a["labels"], a),
     "targets": lambda x, t, a: loss(x, t, a["soft"], a),
+    "weighted_mean": lambda x, t, a: lk.cross_entropy(x, a["labels"], **every_weight(a)),
+    "weighted_mean_of_targets": lambda x, t, a: lk.cross_entropy(x, a["soft"], **every_weight(a)),
     "logsumexp": lambda x, t, a: lk.logsumexp(x),
     "entropy": lambda x, t, a: lk.entropy(x, temperature=t, where=a["where"]),
-    "label_loss label_loss_grad": lambda x, t, a: lk.cross_entropy(x, a["labels"], temperature=t),
-    "kl kl_grad": lambda x, t, a: lk.kl_divergence(x, a["q"], temperature=t, where=a["where"]),
-    "weighted_logsumexp weighted_logsumexp_grad": lambda x, t, a: lk.logsumexp(
-        x + 10, weights=a["soft"], where=a["where"]
-    ),
-    "binary_loss binary_loss_grad": lambda x, t, a: lk.binary_cross_entropy(
+    "mean_loss": lambda x, t, a: lk.cross_entropy(x, a["labels"], temperature=t),
+    "kl": lambda x, t, a: lk.kl_divergence(x, a["q"], temperature=t, where=a["where"]),
+    "weighted_logsumexp": lambda x, t, a: lk.logsumexp(x + 10, weights=a["soft"], where=a["where"]),
+    "binary_loss": lambda x, t, a: lk.binary_cross_entropy(
         x, a["soft"], reduction="none", sample_weight=a["where"], pos_weight=a["weights"]
     ),
+    "weighted_binary_mean": lambda x, t, a: lk.binary_cross_entropy(
+        x, a["where"], sample_weight=a["soft"], pos_weight=a["weights"]
+    ),
     "binary_mean": lambda x, t, a: lk.binary_cross_entropy(x, a["soft"]),
-    "pick pick_grad": lambda x, t, a: lk.log_prob(
+    "pick": lambda x, t, a: lk.log_prob(
         x, np.where(a["where"][:, -4:], a["tokens"][:, :4], -100), temperature=a["t"]
     ),
     "kl_from_a_prior": lambda x, t, a: lk.kl_divergence(x[:1, :], x),
 }
 SELECTING = {
-    "filter keep_mask": lambda x, t, a: lk.filter_logits(
+    "filter": lambda x, t, a: lk.filter_logits(
         x, temperature=t, top_k=a["k"], top_p=a["share"], min_p=0.01
     ),
+    "filter_mask": lambda x, t, a: keep_mask(x),
     "draw": lambda x, t, a: lk.sample(x, temperature=t, seed=1),
     "filtered_draw": lambda x, t, a: lk.sample(x, top_k=5, top_p=a["share"], min_p=0.05, seed=1),
     "top_k": lambda x, t, a: lk.top_log_probs(x, 5, where=a["where"]).indices,
@@ -115,10 +133,23 @@ def test_selections(backend, name, length):
     assert np.count_nonzero(~alike) <= ("draw" in name or "filter" in name)  # Rounding may decide.
 
 
-def test_every_kernel_is_in_the_table_and_compared_here():
-    kernels = cpu.CpuLauncher.kernels | set(triton.KERNELS)
-    assert kernels <= {op.kernel for op in TABLE.values()}
-    assert kernels <= {word for name in SMOOTH | SELECTING for word in name.split()}
+@pytest.mark.needs("torch", "default")
+def test_the_cases_above_launch_every_kernel(backend, monkeypatch):
+    a, launched = arrays(7, rows=8), set()
+    x = backend.asarray(a["x"])
+    launcher = backend_of(x).launcher({"x": x}, 1)
+    launch = launcher.launch
+    monkeypatch.setattr(launcher, "launch", lambda k, *rest: launched.add(k) or launch(k, *rest))
+    forget_plans()
+    try:
+        for case in SMOOTH.values():
+            backend.grad(lambda x, t, case=case: case(x, t, a), a["x"], a["t"])
+        for case in SELECTING.values():
+            backend.run(lambda x, t, case=case: case(x, t, a), a["x"], a["t"])
+    finally:
+        forget_plans()
+    assert launched == set(launcher.kernels)
+    assert launched <= {op.kernel for op in TABLE.values()}
 
 
 @each(TABLE)

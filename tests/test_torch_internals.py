@@ -36,7 +36,7 @@ MODES = {
     "grad": (lambda f: torch.func.grad(f)(X), "is_transforming"),
     "vmap": (lambda f: torch.vmap(f)(X), "is_transforming repeats_host_values"),
     "dual": (dual, "in_forward_mode"),
-    "watched": (watched, "is_recording"),
+    "watched": (watched, ""),
     "make_fx": (lambda f: make_fx(f)(X), "is_recording repeats_host_values"),
     "export": (exported, "is_exporting is_recording repeats_host_values"),
 }

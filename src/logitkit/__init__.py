@@ -1,7 +1,8 @@
 """Softmax, cross-entropy and sampling for NumPy, PyTorch, JAX and CuPy arrays."""
 
 import importlib
-from typing import TYPE_CHECKING
+import inspect
+from typing import TYPE_CHECKING, Any
 
 from ._api.classifiers import binary_cross_entropy, fit_temperature
 from ._api.generation import apply_penalties, top_log_probs
@@ -34,6 +35,16 @@ __all__ = [
     "top_log_probs",
 ]
 
+
+def _hide_annotations(function: Any) -> None:
+    """Spelled out, they would bury the parameters in what `help` shows."""
+    parameters = inspect.signature(function).parameters.values()
+    function.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+
+
+for _name in __all__:
+    _hide_annotations(globals()[_name])
+
 # These load on first use, to keep the import short and matplotlib optional.
 if TYPE_CHECKING:
     from . import plot as plot
@@ -46,4 +57,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
-        return sorted({*globals(), "plot", "validate"})
+        return sorted([*__all__, "__version__", "plot", "validate"])

@@ -49,11 +49,21 @@ nanobind_add_module(_native NOMINSIZE STABLE_ABI FREE_THREADED
 target_compile_options(_native PRIVATE ${flags})
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
+# Each source file in kernels/ is a family of kernels, and is compiled for each instruction set.
+file(GLOB families CONFIGURE_DEPENDS kernels/*.cpp)
+foreach(source ${families})
+  get_filename_component(family ${source} NAME_WE)
+  set_source_files_properties(${source} PROPERTIES COMPILE_DEFINITIONS LOGITKIT_FAMILY=${family})
+  string(APPEND each_family " F(${family}, set)")
+endforeach()
+file(CONFIGURE OUTPUT families.h CONTENT "#define EACH_FAMILY(F, set)${each_family}\n")
+target_include_directories(_native PRIVATE ${PROJECT_BINARY_DIR})
+
 function(add_instruction_set name)
   if(name IN_LIST LOGITKIT_INSTRUCTION_SETS)
-    add_library(${name} OBJECT kernels/table.cpp)
+    add_library(${name} OBJECT ${families})
     target_compile_options(${name} PRIVATE ${flags} ${ARGN})
-    target_compile_definitions(${name} PRIVATE LOGITKIT_KERNELS=${name}_kernels)
+    target_compile_definitions(${name} PRIVATE LOGITKIT_SET=${name})
     string(TOUPPER ${name} upper)
     target_compile_definitions(_native PRIVATE LOGITKIT_HAS_${upper})
     target_link_libraries(_native PRIVATE ${name})

@@ -1,6 +1,6 @@
 """Checking what callers pass: numbers, and arrays that must live with the logits.
 
-Nothing here computes on an array, so all of a call's arithmetic can be compiled as one.
+A call's arithmetic is left to `backend.run`, so that it can be compiled as one.
 """
 
 import math
@@ -10,15 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from .._backends import backend_of
+from .._backends import backend_of, is_instance
 from .._backends.generic import GenericBackend
 from .._backends.numpy import NUMPY
-from .._core.alignment import LARGEST, describe_range, fits
+from .._core.alignment import fits
+from .._core.operation import LARGEST
 from .._core.protocols import Rows
+from .._core.ranges import describe_range
 from .._core.types import Array, Axes, DType, Names, PerRow, Shape
 
 REAL = ("float", "integer")
 WEIGHTS = (*REAL, "bool")
+_HOST_TYPES = (np.ndarray, np.generic, list, tuple, int, float)
 _KIND_NAMES = {"bool": "booleans", "integer": "integers", "float": "floats"}
 
 
@@ -26,11 +29,13 @@ def accept(
     name: str, x: Any, axis: Axes, temperature: Any, where: Any
 ) -> tuple[GenericBackend, Rows]:
     """Check the arguments that every function shares."""
+    x = unwrapped(name, x)
     backend, mask = backend_of(x), None
     if backend is None or backend is NUMPY:
         backend = NUMPY
         if type(x) is not np.ndarray or not x.dtype.isnative:
             x, mask = to_plain(name, x)
+    backend.check_array(name, x)
     if backend.dtypes.kind(x.dtype) is None:
         raise TypeError(f"{name} has dtype {x.dtype}, but must hold real numbers")
     if type(axis) is not int and axis is not None:
@@ -41,10 +46,38 @@ def accept(
     else:
         temperature = parameter(backend, x, "temperature", temperature)
     if where is not None:
-        where = as_operand(backend, x, "where", where, ("bool",))
+        where = as_mask(backend, x, "where", where)
         check_broadcast("where", where.shape, x.shape)
-    rows = Rows(backend, x, axis, temperature, where)
+    rows = Rows(backend, x, axis, temperature, where, True)
     return backend, rows if mask is None else without(backend, rows, mask)
+
+
+def unwrapped(name: str, value: Any) -> Any:
+    """The array inside a wrapper such as a Flax parameter. A TensorFlow tensor is refused."""
+    if isinstance(value, _HOST_TYPES) or is_instance(value, "torch", "Tensor"):
+        return value
+    if hasattr(value, "__jax_array__") and not is_instance(value, "jax", "Array"):
+        value = value.__jax_array__()
+    if is_instance(value, "tensorflow", "Tensor") or is_instance(value, "tensorflow", "Variable"):
+        raise TypeError(
+            f"{name} is a TensorFlow tensor, whose gradient logitkit cannot follow; pass "
+            f"{name}.numpy() if you need none"
+        )
+    return value
+
+
+def as_mask(backend: GenericBackend, x: Any, name: str, value: Any) -> Array:
+    """Booleans, from booleans or from integers in which 0 hides, such as an attention mask."""
+    mask = as_operand(backend, x, name, value, ("bool", "integer"))
+    return mask if backend.dtypes.kind(mask.dtype) == "bool" else mask != 0
+
+
+def as_labels(backend: GenericBackend, x: Any, name: str, value: Any, kinds: Names = ()) -> Array:
+    """Class indices, of which booleans name classes 0 and 1; or an array of the other `kinds`."""
+    labels = as_operand(backend, x, name, value, ("integer", "bool", *kinds))
+    if backend.dtypes.kind(labels.dtype) != "bool":
+        return labels
+    return backend.xp.astype(labels, backend.dtypes.index(x))
 
 
 def without(backend: GenericBackend, rows: Rows, mask: Any) -> Rows:
@@ -105,6 +138,7 @@ def as_operand(
 
     With `nonzero`, a float from the host that is above 0 stays so if the library narrows it.
     """
+    value = unwrapped(name, value)
     owner = backend_of(value)
     if owner is None or owner is NUMPY:
         if is_masked(value):
@@ -119,6 +153,7 @@ def as_operand(
             f"array; pass {name} in the logits' library, or as a list or NumPy array"
         )
     else:
+        owner.check_array(name, value)
         value = backend.check_device(name, value, x)
     if backend.dtypes.kind(value.dtype) not in kinds:
         raise wrong_dtype(name, value.dtype, kinds)

@@ -19,8 +19,10 @@ from .arguments import (
 )
 from .hints import ArrayLike, ArrayT, Reduction
 from .losses import loss_options
+from .planned import planned
 
 
+@planned()
 def binary_cross_entropy(
     logits: ArrayT | Sequence[Any],
     targets: ArrayLike,

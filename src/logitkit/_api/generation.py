@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
-from .._core.alignment import LARGEST, SMALLEST
+from .._core.operation import LARGEST
+from .._core.ranges import SMALLEST
 from .._definitions import generation
 from .._definitions.generation import Penalties
 from .arguments import accept, as_operand, ignored_index, integer, parameter
 from .hints import ArrayLike, ArrayT, Floats, Indices, OnHost
+from .planned import planned
 
 F = TypeVar("F")
 N = TypeVar("N")
@@ -67,6 +69,7 @@ def top_log_probs(
     return TopLogProbs(log_probs, indices)
 
 
+@planned()
 def apply_penalties(
     logits: ArrayT | Sequence[Any],
     tokens: ArrayLike,

@@ -6,10 +6,21 @@ from typing import Any
 from .._core.alignment import one_axis
 from .._core.types import Shape
 from .._definitions import information
-from .arguments import WEIGHTS, accept, as_operand, check_broadcast, is_masked, to_plain, without
+from .arguments import (
+    WEIGHTS,
+    accept,
+    as_mask,
+    as_operand,
+    check_broadcast,
+    is_masked,
+    to_plain,
+    without,
+)
 from .hints import ArrayLike, ArrayT
+from .planned import planned
 
 
+@planned()
 def entropy(
     logits: ArrayT | Sequence[Any],
     axis: int = -1,
@@ -33,6 +44,7 @@ def entropy(
     return backend.run(information.entropy, rows)
 
 
+@planned(q="q_logits")
 def kl_divergence(
     p_logits: ArrayT | Sequence[Any],
     q_logits: ArrayLike,
@@ -63,7 +75,7 @@ def kl_divergence(
     q = as_operand(backend, rows.x, "q_logits", q_logits, WEIGHTS)
     shape = _common_shape(tuple(rows.x.shape), tuple(q.shape), rows.axis)
     if where is not None:
-        keep = as_operand(backend, rows.x, "where", where, ("bool",))
+        keep = as_mask(backend, rows.x, "where", where)
         check_broadcast("where", keep.shape, shape)
         rows = rows.replace(where=keep if rows.where is None else rows.where & keep)
     rows = rows if mask is None else without(backend, rows, mask)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from .._backends.generic import GenericBackend
-from .._core.alignment import SMALLEST
 from .._core.protocols import Rows
+from .._core.ranges import SMALLEST
 from .._core.types import DType
 from .._definitions import linear
 from .._definitions.linear import Layer

@@ -4,13 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._backends.generic import GenericBackend
-from .._core.types import Array
+from .._core.alignment import batch_shape, one_axis
+from .._core.types import Array, Shape
 from .._definitions import generation, losses
-from .._definitions.losses import LossOptions
-from .arguments import WEIGHTS, accept, as_operand, ignored_index, parameter, reduction_of, weights
+from .._definitions.loss_weights import LossOptions
+from .arguments import (
+    WEIGHTS,
+    accept,
+    as_labels,
+    as_operand,
+    ignored_index,
+    parameter,
+    reduction_of,
+    weights,
+)
 from .hints import ArrayLike, ArrayT, Reduction
+from .planned import planned
 
 
+@planned(labels="targets")
 def cross_entropy(
     logits: ArrayT | Sequence[Any],
     targets: ArrayLike,
@@ -32,7 +44,8 @@ def cross_entropy(
 
     Args:
         logits: Raw scores, not probabilities.
-        targets: Class indices of the batch shape, or probabilities of the logits' shape.
+        targets: Class indices of the batch shape, or probabilities or one-hot rows of the logits'
+            shape.
         axis: The axis of the classes.
         reduction: `"mean"` divides the sum by the total weight of the rows that count.
         ignore_index: The index that marks a row to ignore.
@@ -52,13 +65,17 @@ def cross_entropy(
     """
     backend, rows = accept("logits", logits, axis, temperature, where)
     x = rows.x
-    given = as_operand(backend, x, "targets", targets, ("integer", "float"))
+    given = as_operand(backend, x, "targets", targets, WEIGHTS)
+    if tuple(given.shape) != tuple(x.shape):
+        given = as_labels(backend, x, "targets", given, ("float",))
+    _check_targets(backend, given, tuple(x.shape), one_axis(rows.axis, x.shape))
     options = loss_options(
         backend, x, reduction, ignore_index, class_weight, sample_weight, label_smoothing, z_loss
     )
-    return backend.run(losses.cross_entropy, rows, given, options, backend.is_eager())
+    return backend.run(losses.cross_entropy, rows, given, options)
 
 
+@planned(labels="indices", tokens="indices")
 def log_prob(
     logits: ArrayT | Sequence[Any],
     indices: ArrayLike,
@@ -86,8 +103,28 @@ def log_prob(
         array([[-2.31703002, -0.41703002,  0.        ]])
     """
     backend, rows = accept("logits", logits, axis, temperature, where)
-    given = as_operand(backend, rows.x, "indices", indices, ("integer",))
+    given = as_labels(backend, rows.x, "indices", indices)
     return backend.run(generation.log_prob, rows, given, ignored_index(ignore_index))
+
+
+def _check_targets(backend: GenericBackend, targets: Array, shape: Shape, axis: int) -> None:
+    given, batch = tuple(targets.shape), batch_shape(shape, (axis,))
+    floating = backend.dtypes.kind(targets.dtype) == "float"
+    if given == shape and shape[axis] == 1:
+        raise ValueError(
+            f"targets are probabilities over a single class (logits shape {shape}), where the "
+            "loss is always 0; use binary_cross_entropy, or logits for both classes"
+        )
+    if given == shape or (given == batch and not floating):
+        return
+    message = (
+        f"targets has shape {given} and dtype {targets.dtype}, but logits of shape {shape} need "
+        f"integer class indices of shape {batch} or probabilities of shape {shape}"
+    )
+    fitting = [other for other in range(len(shape)) if batch_shape(shape, (other,)) == given]
+    if fitting and not floating:
+        message += f"; the targets fit axis={1 if 1 in fitting else fitting[0]}"
+    raise ValueError(message)
 
 
 def loss_options(

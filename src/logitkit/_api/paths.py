@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from .._backends import versions
 from .._core.alignment import align
-from .._core.protocols import settings
+from .._core.protocols import is_portable, settings
 from .arguments import accept
 from .hints import ArrayLike
 
@@ -20,7 +20,7 @@ def portable() -> Iterator[None]:
         ...     lk.code_path([2.0, 1.0])
         'definitions'
     """
-    before = getattr(settings, "portable", False)
+    before = is_portable()
     settings.portable = True
     try:
         with contextlib.ExitStack() as stack:
@@ -45,4 +45,4 @@ def code_path(x: ArrayLike) -> str:
     """
     backend, rows = accept("x", x, -1, 1.0, None)
     aligned = align(rows)
-    return "definitions" if getattr(settings, "portable", False) else backend.code_path(aligned.x)
+    return "definitions" if is_portable() else backend.code_path(aligned.x)

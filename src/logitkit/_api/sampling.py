@@ -11,6 +11,7 @@ from .._definitions.filters import Filters
 from . import seeds
 from .arguments import accept, as_operand, integer, is_number, parameter
 from .hints import ArrayLike, ArrayT, Indices, OnHost
+from .planned import planned
 
 _NO_FILTERS = Filters(None, None, None, None)
 
@@ -101,6 +102,7 @@ def sample(
         raise
 
 
+@planned()
 def filter_logits(
     logits: ArrayT | Sequence[Any],
     axis: int = -1,

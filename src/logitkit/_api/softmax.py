@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
-from .._backends import backend_of
-from .._core.protocols import settings
+from .._core.dtypes import cast
 from .._core.types import Axes, DType
 from .._definitions import axes
-from .arguments import WEIGHTS, accept, as_operand, check_broadcast, float_dtype
+from .arguments import WEIGHTS, accept, as_operand, check_broadcast, float_dtype, is_number
 from .hints import ArrayLike, ArrayT
+from .planned import planned
 
 
+@planned(any_size=True)
 def softmax(
     x: ArrayT | Sequence[Any],
     axis: Axes = -1,
@@ -40,6 +41,7 @@ def softmax(
     return _softmax(x, axis, temperature, where, dtype, False)
 
 
+@planned(any_size=True)
 def log_softmax(
     x: ArrayT | Sequence[Any],
     axis: Axes = -1,
@@ -60,14 +62,6 @@ def log_softmax(
 
 
 def _softmax(x: Any, axis: Axes, temperature: Any, where: Any, dtype: DType, log: bool) -> Any:
-    # With no option there is nothing to check or align, which is most of a small call's time.
-    bare = where is None and dtype is None and type(temperature) is float and temperature == 1.0
-    if bare and type(axis) is int and not getattr(settings, "portable", False):
-        owner = backend_of(x)
-        if owner is not None and -(rank := x.ndim) <= axis < rank:
-            result = owner.bare_softmax(x, axis % rank, "log_softmax" if log else "softmax")
-            if result is not None:
-                return result
     backend, rows = accept("x", x, axis, temperature, where)
     return backend.run(
         axes.softmax, rows, log, None if dtype is None else float_dtype(backend, dtype)
@@ -94,6 +88,7 @@ def logsumexp(
     weights: ArrayLike | None = None,
     return_sign: Literal[True],
 ) -> tuple[ArrayT, ArrayT]: ...
+@planned()
 def logsumexp(
     x: ArrayT | Sequence[Any],
     axis: Axes = -1,
@@ -110,7 +105,7 @@ def logsumexp(
         axis: The axis of the classes, a tuple of axes, or None for all.
         where: Booleans that broadcast to `x`. False removes a class.
         weights: Multiply the exponentials, as SciPy's `b` does. They broadcast to `x` and may be
-            negative. 0 hides an entry.
+            negative. 0 hides an entry. float64 weights give a float64 result.
         return_sign: Also return the sum's sign, with the logarithm of its size. Without it, a
             negative sum gives NaN.
         keepdims: Keep the summed axes, with size 1.
@@ -123,7 +118,13 @@ def logsumexp(
         array([1000.69314718])
     """
     backend, rows = accept("x", x, axis, 1.0, where)
-    given = None if weights is None else as_operand(backend, rows.x, "weights", weights, WEIGHTS)
-    if given is not None:
+    given = None
+    if weights is not None:
+        given = as_operand(backend, rows.x, "weights", weights, WEIGHTS)
         check_broadcast("weights", given.shape, rows.x.shape)
+        if not hasattr(weights, "dtype") and backend.dtypes.kind(rows.x.dtype) == "float":
+            # A Python number has no dtype of its own, and a list has the library's default.
+            listed = not is_number(weights) and backend.dtypes.kind(given.dtype) == "float"
+            dtype = backend.dtypes.default_float(rows.x) if listed else rows.x.dtype
+            given = cast(backend, given, backend.dtypes.compute(dtype))
     return backend.run(axes.logsumexp, rows, given, bool(keepdims), bool(return_sign))

@@ -20,24 +20,24 @@ def backend_of(value: Any) -> GenericBackend | None:
     if type(value) in _BUILT_IN_TYPES:
         return None
     # `import a.b as c` is the quickest form for a loaded module, and torch.compile can trace it.
-    if _is_instance(value, "torch", "Tensor"):
+    if is_instance(value, "torch", "Tensor"):
         import logitkit._backends.torch as torch_backend
 
         return torch_backend.backend_for(value)
-    if _is_instance(value, "jax", "Array"):
+    if is_instance(value, "jax", "Array"):
         import logitkit._backends.jax as jax_backend
 
         return jax_backend.JAX
-    if _is_instance(value, "cupy", "ndarray"):
+    if is_instance(value, "cupy", "ndarray"):
         import logitkit._backends.cupy as cupy_backend
 
         return cupy_backend.CUPY
-    if _is_instance(value, "dask.array", "Array"):
+    if is_instance(value, "dask.array", "Array"):
         versions.require("dask")
         import logitkit._backends.dask as dask_backend
 
         return dask_backend.DASK
-    if hasattr(value, "__array_namespace__"):
+    if hasattr(value, "__array_namespace__") and not hasattr(value, "__jax_array__"):
         namespace = value.__array_namespace__()
         versions.require_standard(namespace)
         return GenericBackend(namespace, namespace.__name__)
@@ -46,11 +46,11 @@ def backend_of(value: Any) -> GenericBackend | None:
 
 def backend_of_generator(value: Any) -> GenericBackend | None:
     """The backend of a stateful random generator, or None for anything else."""
-    if _is_instance(value, "torch", "Tensor"):  # torch.compile cannot ask if it is a Generator.
+    if is_instance(value, "torch", "Tensor"):  # torch.compile cannot ask if it is a Generator.
         return None
-    if _is_instance(value, "numpy.random", "Generator"):
+    if is_instance(value, "numpy.random", "Generator"):
         return NUMPY
-    if _is_instance(value, "torch", "Generator"):
+    if is_instance(value, "torch", "Generator"):
         import logitkit._backends.torch as torch_backend
 
         return torch_backend.TORCH
@@ -71,6 +71,7 @@ def tracing_backends(besides: str) -> list[GenericBackend]:
     return found
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, for a class of a library that may not have been imported."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, getattr(loaded, name, ()))

@@ -14,7 +14,7 @@ from dask.task_spec import Task
 from .._core.alignment import along
 from .._core.call import OpCall
 from .._core.operation import TABLE
-from .._core.protocols import settings
+from .._core.protocols import is_portable
 from .._core.types import Array, Arrays, DType, Names, Operands
 from .generic import GenericBackend, GenericReductions
 from .numpy import NUMPY, PORTABLE_NUMPY, NumPyDtypes
@@ -78,7 +78,7 @@ class DaskBackend(GenericBackend):
             return value.rechunk(tuple(chunks)), axes
 
         others = {name: value for name, value in operands.items() if name != "x"}
-        job = op.name, axis, call.want, ("x", *others), getattr(settings, "portable", False)
+        job = op.name, axis, call.want, ("x", *others), is_portable()
         joined = da.blockwise(
             functools.partial(_evaluate_block, *job),
             axes,

@@ -1,16 +1,19 @@
 """NumPy, and the dtypes that other libraries share with it."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .._core.call import OpCall
-from .._core.types import Array, DType, Operands
+from .._core.protocols import settings
+from .._core.types import Array, DType, Operands, Shape
 from .._definitions.sampling import Words, words_of
 from .._kernels import Launcher, cpu
 from .generic import GenericBackend, GenericDtypes, GenericReductions, GenericSeeds
+from .plans import Allocator, Layout
 
 _KINDS = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
@@ -45,10 +48,12 @@ class NumPyDtypes(GenericDtypes):
 
 
 def has_kernel_dtypes(operands: Operands, chars: str) -> bool:
-    """By `dtype.char`, in which E is ml_dtypes' bfloat16."""
-    other = operands.get("q")
-    other = operands.get("targets") if other is None else other
-    return operands["x"].dtype.char in chars and (other is None or other.dtype.char in chars)
+    """Whether x and all other floats have one of these `dtype.char`. E is ml_dtypes' bfloat16."""
+    for value in operands.values():
+        dtype = getattr(value, "dtype", None)
+        if dtype is not None and dtype.char not in chars and dtype.kind not in "iub":
+            return False
+    return operands["x"].dtype.char in chars
 
 
 class _Reductions(GenericReductions):
@@ -60,6 +65,11 @@ class _Reductions(GenericReductions):
 
     def total(self, values: Any) -> Array:
         return np.add.reduce(values.ravel())
+
+    def all_within(self, values: Any, least: float, most: float) -> bool:
+        if cpu.CPU is not None and values.dtype.char in "fd":
+            return cpu.CPU.within(values, least, most)
+        return super().all_within(values, least, most)
 
     def move_axis(self, array: Array, source: int, destination: int) -> Array:
         same = source % array.ndim == destination % array.ndim
@@ -101,6 +111,8 @@ class NumPyBackend(GenericBackend):
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         """A result with no axes is a scalar, as NumPy's own are."""
         result = definition(*arguments)
+        if (recording := getattr(settings, "recording", None)) is not None:
+            recording.arrays = result
         if isinstance(result, (tuple, list)):
             return type(result)([part if part.ndim else part[()] for part in result])
         return result if result.ndim else result[()]
@@ -112,20 +124,23 @@ class NumPyBackend(GenericBackend):
         fits = x.size and x.ndim and x.shape[axis] <= cpu.LONGEST_ROW
         return cpu.CPU if fits and has_kernel_dtypes(operands, "fdeE") else None
 
-    def empty(self, call: OpCall, name: str, operands: Operands) -> Any:
-        result, dtype = call.op.results[name], call.dtype(name, self, operands)
-        if result.size == "x" and 0 not in operands["x"].strides:
-            return np.empty_like(operands["x"], dtype)
-        return np.empty(result.shape(operands, call.axis), dtype)
+    def allocator(
+        self, call: OpCall, name: str, own: Operands, shape: Shape | None = None
+    ) -> Allocator:
+        result, dtype = call.op.results[name], call.dtype(name, self, own)
+        if result.size == "x":  # In the layout of x, unless that is broadcast.
+            return lambda x: np.empty(x.shape, dtype) if 0 in x.strides else np.empty_like(x, dtype)
+        shape = result.shape(own, call.axis) if shape is None else shape
+        return lambda x: np.empty(shape, dtype)
 
-    def bare_softmax(self, x: Any, axis: int, kernel: str) -> Array | None:
-        slots = {"x": x}
-        launcher = type(x) is np.ndarray and x.dtype.isnative and self.launcher(slots, axis)
-        if not launcher:
-            return None
-        output = slots["output"] = np.empty_like(x)
-        launcher.launch(kernel, axis, slots)
-        return output
+    array_types = (np.ndarray,)
+    describe = staticmethod(operator.attrgetter("dtype", "ndim"))
+
+    def plan_context(self) -> Any:
+        return ()
+
+    def layout(self, array: Any) -> Layout:
+        return array.__array_interface__["data"][0], array.dtype, array.shape, array.strides
 
     def is_concrete_on_cpu(self, array: Array) -> bool:
         return True

@@ -1,54 +1,81 @@
-"""Lining arguments up with the rows of the logits."""
+"""Lining arguments up with the rows of the logits. It takes views, and computes nothing."""
 
-import math
-import sys
-from typing import Any, NamedTuple
+import operator
+from typing import Any
 
-from .errors import nan_where, number, reject
-from .protocols import Backend, Rows
-from .types import Array, Axes, DType, PerRow, Shape
-
-SMALLEST, LARGEST = sys.float_info.min, sys.float_info.max
-
-
-class FloatLimits(NamedTuple):
-    tiny: float
-    largest: float
-
-
-_SINGLE = FloatLimits(2.0**-126, (2 - 2.0**-23) * 2.0**127)
-_DOUBLE = FloatLimits(SMALLEST, LARGEST)
-
-
-def limits(backend: Backend, dtype: DType) -> FloatLimits:
-    return _SINGLE if backend.dtypes.compute(dtype) == backend.xp.float32 else _DOUBLE
-
-
-def cast(backend: Backend, array: Array, dtype: DType) -> Array:
-    return array if array.dtype == dtype else backend.xp.astype(array, dtype)
-
-
-def as_float(backend: Backend, array: Array) -> Array:
-    if backend.dtypes.kind(array.dtype) == "float":
-        return array
-    return backend.xp.astype(array, backend.dtypes.default_float(array))
-
-
-def as_array(rows: Rows, value: PerRow, dtype: DType) -> Array:
-    if isinstance(value, (int, float)):
-        return rows.backend.scalar(value, dtype, rows.x)
-    return cast(rows.backend, value, dtype)
+from .dtypes import as_float, cast
+from .operation import SETTING, Extent, Operand
+from .protocols import Rows
+from .ranges import check_range, narrowed
+from .types import Array, Axes, Shape
 
 
 def align(rows: Rows) -> Rows:
     """Give accepted arguments the form that `Rows` describes."""
     backend, x, temperature, where = rows.backend, rows.x, rows.temperature, rows.where
-    if where is not None and where.ndim < x.ndim:
-        where = where[(None,) * (x.ndim - where.ndim) + (...,)]
-    rows = Rows(backend, as_float(backend, x), one_axis(rows.axis, x.shape), temperature, where)
+    axis = one_axis(rows.axis, x.shape)
+    if where is not None:
+        where = with_full_rank(where, "entry", x.ndim, axis)
+    rows = Rows(backend, as_float(backend, x), axis, temperature, where, rows.raises)
     if temperature is None or isinstance(temperature, float):
         return rows
-    return rows.replace(temperature=bounded(rows, "temperature", temperature))
+    _refuse_ambiguous(temperature.shape, x.ndim, axis)
+    return rows.replace(temperature=align_operand(rows, "temperature", temperature, SETTING))
+
+
+def _refuse_ambiguous(shape: Shape, rank: int, axis: int) -> None:
+    """(heads, 1, 1) divides attention scores head by head, but as a batch shape it is the batch."""
+    of_batch_rank = rank >= 4 and axis == rank - 1 and len(shape) == rank - 1
+    if of_batch_rank and shape[-1] == 1 and any(size != 1 for size in shape):
+        raise ValueError(
+            f"temperature has shape {tuple(shape)}, which could mean two things for logits with "
+            f"{rank} axes; use temperature[None] to line it up with the trailing axes, as "
+            "logits / temperature does, or temperature[..., None] for the leading ones"
+        )
+
+
+def align_operand(rows: Rows, name: str, value: Any, record: Operand) -> Any:
+    """An argument as its operation takes it: with the logits' rank, and with its range checked.
+
+    It keeps its dtype, which the operation converts, unless its gradient is needed.
+    """
+    backend, shape = rows.backend, rows.x.shape
+    if isinstance(value, float) and record.range is not None:
+        least, most = narrowed(backend, record.range, rows.x.dtype)
+        return most if value > most else least if value < least else value
+    if value is None or isinstance(value, (int, float)):
+        return value
+    if record.extent == "class" and tuple(value.shape) != (shape[rows.axis],):
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, but must have one weight a class: "
+            f"shape {(shape[rows.axis],)}"
+        )
+    if record.extent == "row":
+        value = per_row(name, value, shape, (rows.axis,))
+    else:
+        value = with_full_rank(value, record.extent, len(shape), rows.axis)
+    if record.range is None:
+        return value
+    check_range(rows, name, value, record)
+    if backend.differentiating(value):
+        return cast(backend, value, backend.dtypes.compute(rows.x.dtype))
+    return value
+
+
+def missing_axes(extent: Extent, ndim: int, rank: int, axis: int) -> Shape:
+    """Where an operand with `ndim` axes, as the user gives it, lacks axes of the logits."""
+    if ndim == rank or extent == "one":
+        return ()
+    if extent == "class" and ndim == 1:
+        return tuple([other for other in range(rank) if other != axis])
+    return (axis,) if extent == "row" and ndim == rank - 1 else tuple(range(rank - ndim))
+
+
+def with_full_rank(array: Array, extent: Extent, rank: int, axis: int) -> Array:
+    missing = missing_axes(extent, array.ndim, rank, axis)
+    if not missing:
+        return array
+    return array[(*[None if at in missing else slice(None) for at in range(rank)], ...)]
 
 
 def one_axis(axis: Any, shape: Shape) -> int:
@@ -58,7 +85,7 @@ def one_axis(axis: Any, shape: Shape) -> int:
     if not -rank <= axis < rank:
         right = f"from {-rank} to {rank - 1}" if rank else "an axis, and a scalar has none"
         raise ValueError(f"axis is {axis}, but for shape {tuple(shape)} it must be {right}")
-    return axis % rank
+    return operator.index(axis) % rank  # Under torch.compile, `index` fixes a symbolic axis.
 
 
 def many_axes(axes: Axes, shape: Shape) -> Shape:
@@ -81,7 +108,7 @@ def row_shape(shape: Shape, axes: Shape) -> Shape:
 
 def along(vector: Array, axis: int, rank: int) -> Array:
     """Lay a vector along one axis of several."""
-    return vector[tuple([slice(None) if other == axis else None for other in range(rank)])]
+    return with_full_rank(vector, "class", rank, axis)
 
 
 def fits(sizes: Shape, shape: Shape) -> bool:
@@ -110,39 +137,3 @@ def per_row(name: str, value: Array, shape: Shape, axes: Shape) -> Array:
             f"or {name}[{', '.join(added + kept)}] for the trailing ones"
         )
     raise ValueError(message)
-
-
-def describe_range(least: float, most: float) -> str:
-    if most != LARGEST:
-        return f"between {least:g} and {most:g}"
-    return "finite" if least < 0 else "finite and above 0" if least else "finite and at least 0"
-
-
-def within(backend: Backend, values: Array, least: float, most: float) -> bool:
-    """True only if the values can be read and all lie in the range. Quicker than comparing."""
-    if not backend.is_concrete_on_cpu(values) or not hasattr(values, "min"):
-        return False
-    if (size := math.prod(values.shape)) <= 1:
-        return size == 1 and least <= number(values) <= most
-    fixed: Any = backend.stop_gradient(values)
-    return least <= fixed.min().item() and (most == math.inf or fixed.max().item() <= most)
-
-
-def bounded(
-    rows: Rows, name: str, value: PerRow, least: float = 0.0, most: float = LARGEST
-) -> Array:
-    """Return a parameter as one float a row, in the compute dtype and within its range."""
-    backend = rows.backend
-    dtype = backend.dtypes.compute(rows.x.dtype)
-    largest = limits(backend, dtype).largest
-    low, high = max(least, -largest), min(most, largest)
-    if isinstance(value, float):
-        value = backend.scalar(max(min(value, high), low), dtype, rows.x)
-        return value[(None,) * rows.x.ndim + (...,)]
-    given = per_row(name, value, rows.x.shape, (rows.axis,))
-    value = cast(backend, given, dtype)
-    if within(backend, value, low, high):
-        return value
-    good = (value > 0 if least > 0 else value >= low) & (value <= high)
-    bad = reject(rows, ~good, name, given, lambda: describe_range(least, most) + f" in {dtype}")
-    return nan_where(backend, bad, value)

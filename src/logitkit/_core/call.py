@@ -1,13 +1,15 @@
-"""One application of an operation, and the parts of differentiating it that libraries share."""
+"""One call of an operation, and the parts of differentiating it that libraries share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from .alignment import cast
-from .operation import Operation
+from .dtypes import cast
+from .errors import known_finite
+from .operation import Operand, Operation, grad_of, primal_of
 from .protocols import Backend, Rows
+from .ranges import in_range
 from .types import Array, Arrays, DType, Names, Operands
 
 Pullback: TypeAlias = Callable[[Callable[[Arrays], Arrays], Arrays, Arrays], Arrays]
@@ -20,7 +22,7 @@ def with_rows(rows: Rows, operands: Operands) -> Operands:
 
 
 class OpCall(NamedTuple):
-    """All of an application but its operands."""
+    """An operation, the class axis and the results that are wanted: all but the operands."""
 
     op: Operation
     axis: int
@@ -33,7 +35,22 @@ class OpCall(NamedTuple):
         return OpCall(self.op, self.axis + 1, self.want, self.primal and self.primal.shifted())
 
     def gradient(self, op: Operation, requires_grad: Names) -> OpCall:
-        return OpCall(op, self.axis, tuple(["grad_" + name for name in requires_grad]), self)
+        return OpCall(op, self.axis, tuple([grad_of(name) for name in requires_grad]), self)
+
+    def with_saved(self, gradient: Operation, requires_grad: Names, operands: Operands) -> OpCall:
+        """The same call, which also computes the results that `gradient` reads."""
+        causes, want = ("any", *self.want, *requires_grad), self.want
+        for name, result in self.op.results.items():
+            needed = result.saved_for in causes and name in gradient.operands and name not in want
+            if needed and operands.get(result.only_with or "x") is not None:
+                want += (name,)
+        return OpCall(self.op, self.axis, want, self.primal)
+
+    def record(self, name: str) -> Operand:
+        """That of any operand, the primal's included."""
+        if name in self.op.records or self.primal is None:
+            return self.op.records[name]
+        return self.primal.record(name)
 
     def own(self, operands: Operands) -> Operands:
         """What the operation reads. A gradient is also given its primal's operands."""
@@ -52,10 +69,29 @@ class OpCall(NamedTuple):
             return backend.dtypes.index(x)
         return backend.xp.bool if rule == "bool" else own[rule].dtype
 
-    def define(self, backend: Backend, operands: Operands) -> Arrays:
+    def prepare(self, backend: Backend, own: Operands) -> Operands:
+        """Cast the operands that arrive as the user gave them, and make bad settings NaN."""
+        for name, record in self.op.as_given:
+            value = own.get(name)
+            if value is None or isinstance(value, (int, float)):
+                continue
+            if record.range is not None:
+                value = in_range(
+                    Rows(backend, own["x"], self.axis, None, None), name, value, record
+                )
+            own = {**own, name: cast(backend, value, self.operand_dtype(name, backend, own))}
+        return own
+
+    def operand_dtype(self, name: str, backend: Backend, own: Operands) -> DType:
+        """The compute dtype. But targets or weights in the logits' own dtype stay as they are."""
+        dtype = own["x"].dtype
+        stays = self.op.records[name].range is None and own[name].dtype == dtype
+        return dtype if stays else backend.dtypes.compute(dtype)
+
+    def define(self, backend: Backend, operands: Operands, raises: bool = False) -> Arrays:
         """Run the definition, and round its results to their declared dtypes."""
-        own = self.own(operands)
-        rows = Rows(backend, own["x"], self.axis, own.get("temperature"), own.get("where"))
+        own = self.prepare(backend, self.own(operands))
+        rows = Rows(backend, own["x"], self.axis, own.get("temperature"), own.get("where"), raises)
         rest = {name: own[name] for name in self.op.operands if name in own}
         results = self.op.definition(rows, self.want, **rest)
         return {n: cast(backend, results[n], self.dtype(n, backend, own)) for n in self.want}
@@ -65,14 +101,35 @@ class OpCall(NamedTuple):
         if self.primal is None or self.op.rows_from != "x":
             return self.define(backend, operands)
         names = self.primal.op.differentiable
-        given = {n: operands["grad_" + n] for n in names if operands.get("grad_" + n) is not None}
-        primal = self.primal._replace(want=tuple(given))
-        inputs = {n[len("grad_") :]: operands[n[len("grad_") :]] for n in self.want}
-        if "temperature" in inputs:  # A gradient operation gives one value a row.
-            shape = self.op.results["grad_temperature"].shape(operands, self.axis)
-            inputs["temperature"] = backend.xp.broadcast_to(inputs["temperature"], shape)
+        given = {n: operands[grad_of(n)] for n in names if operands.get(grad_of(n)) is not None}
+        primal, inputs = self.primal._replace(want=tuple(given)), {}
+        for name in self.want:
+            # A declared gradient is not summed over the axes that its operand is broadcast along.
+            value, shape = (
+                operands[primal_of(name)],
+                self.op.results[name].shape(operands, self.axis),
+            )
+            same = tuple(value.shape) == shape
+            inputs[primal_of(name)] = value if same else backend.xp.broadcast_to(value, shape)
         found = pullback(lambda moved: primal.define(backend, {**operands, **moved}), inputs, given)
-        return {"grad_" + name: found[name] for name in inputs}
+        return {grad_of(name): found[name] for name in inputs}
+
+
+def apply_whole(
+    op: Operation, rows: Rows, name: str, operands: Operands, fuse: bool = True
+) -> Array:
+    """One result of an operation whose definition is made of other operations, such as a loss.
+
+    Where the backend allows it, one kernel does it all. If that gives NaN on a CPU, or cannot be
+    used, the steps run one by one, and raise for any bad value that they can read.
+    """
+    backend = rows.backend
+    if fuse and backend.fuses_steps():
+        result = backend.apply(op, rows, (name,), **operands)[name]
+        if not backend.is_concrete_on_cpu(result) or known_finite(backend, result):
+            return result
+    call = OpCall(op, rows.axis, (name,), None)
+    return call.define(backend, with_rows(rows, operands), rows.raises)[name]
 
 
 def sum_to_shape(backend: Backend, gradient: Array, shape: Any) -> Array:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from .operation import Extent
 from .protocols import Backend, Rows
 from .types import Array, Shape
 
@@ -22,6 +23,11 @@ def known_finite(backend: Backend, values: Array) -> bool:
         return False
     total = backend.reduce.total(backend.stop_gradient(values)) if values.ndim else values
     return math.isfinite(number(total))
+
+
+def within(backend: Backend, values: Array, least: float, most: float) -> bool:
+    """True only if the values can be read and all lie in the range. Quicker than comparing."""
+    return backend.is_concrete_on_cpu(values) and backend.reduce.all_within(values, least, most)
 
 
 def number(value: Any) -> Any:
@@ -48,13 +54,20 @@ def name_row(index: Shape, axis: int) -> str:
 
 
 def reject(
-    rows: Rows, bad: Array, name: str, values: Array, right: str | Callable[[], str]
+    rows: Rows,
+    bad: Array,
+    name: str,
+    values: Array,
+    right: str | Callable[[], str],
+    extent: Extent = "row",
 ) -> Array | None:
-    """Raise for the first bad row. Where that would take a sync, return `bad` for `nan_where`.
+    """Raise for the first bad value. Where that cannot be done, return `bad` for `nan_where`.
 
     A text that shows a size comes as a function, since formatting would fix a symbolic one.
     """
     backend = rows.backend
+    if not rows.raises:
+        return bad if may_hold(backend, bad) else None
     if not backend.is_concrete_on_cpu(bad):
         backend.defer(lambda: bad)
         return bad
@@ -64,9 +77,12 @@ def reject(
     value = backend.stop_gradient(backend.xp.broadcast_to(values, bad.shape))[index]
     floating = backend.dtypes.kind(value.dtype) == "float"
     shown = f"{float(value):g}" if floating else int(number(value))
+    if extent == "class":
+        place = f"for class {sum(index)}"
+    else:
+        place = f"in {name_row(index, len(index) if extent == 'entry' else rows.axis)}"
     raise ValueError(
-        f"{name} is {shown} in {name_row(index, rows.axis)}, but must be "
-        f"{right if isinstance(right, str) else right()}"
+        f"{name} is {shown} {place}, but must be {right if isinstance(right, str) else right()}"
     )
 
 

@@ -15,6 +15,11 @@ T = TypeVar("T")
 settings = threading.local()
 
 
+def is_portable() -> bool:
+    """Whether this thread is inside `portable()`."""
+    return getattr(settings, "portable", False)
+
+
 def as_dict(record: NamedTuple) -> dict[str, Any]:
     """`_asdict`, which torch.compile cannot trace in PyTorch 2.7."""
     return {name: record[at] for at, name in enumerate(type(record)._fields)}
@@ -32,6 +37,8 @@ class Rows(NamedTuple):
     axis: Any
     temperature: PerRow | None
     where: Array | None
+    raises: bool = False
+    """Whether a bad value that can be read is an error. Inside an operation it only gives NaN."""
 
     def replace(self, **changes: Any) -> Rows:
         return Rows(**{**as_dict(self), **changes})
@@ -47,6 +54,7 @@ class Rows(NamedTuple):
             axis=self.axis if axis is None else axis,
             temperature=temperature,
             where=None if self.where is None else function(self.where),
+            raises=self.raises,
         )
 
 
@@ -61,6 +69,9 @@ class Backend(Protocol):
     def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
         """Run an operation on aligned rows, by a kernel or its definition, with derivatives."""
 
+    def fuses_steps(self) -> bool:
+        """Whether a loss may be one operation, as no transform or sharding needs its steps."""
+
     def is_concrete_on_cpu(self, array: Array) -> bool:
         """Whether the values can be read at no cost."""
 
@@ -72,6 +83,9 @@ class Backend(Protocol):
     def differentiating(self, *arrays: PerRow | None) -> bool:
         """Whether the steps that follow from these arrays may be differentiated one by one."""
 
+    def if_differentiated(self, array: Array, then: Callable[[], Array], otherwise: Array) -> Array:
+        """Choose flags by whether `array` is differentiated, and pay for `then` only if it is."""
+
     def scan(
         self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Arrays, size: int
     ) -> tuple[T, Arrays]:
@@ -79,6 +93,9 @@ class Backend(Protocol):
 
     def is_static(self, size: int) -> bool:
         """Whether a size has one value in the program being traced, and so may decide a branch."""
+
+    def size(self, array: Array) -> int:
+        """The number of entries, which a jagged array's shape does not give."""
 
     def is_split(self, array: Array) -> bool:
         """Whether the array may lie in blocks, which a reshape would move."""
@@ -125,6 +142,9 @@ class Reductions(Protocol):
 
     def total(self, values: Array) -> Array:
         """The sum of everything, with no axes."""
+
+    def all_within(self, values: Array, least: float, most: float) -> bool:
+        """For concrete values. False for NaN, and wherever it cannot tell quickly."""
 
     def positions(self, like: Array, axis: int) -> Array:
         """Each entry's index along `axis`, in a shape that broadcasts to `like`."""

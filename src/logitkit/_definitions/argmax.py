@@ -2,7 +2,7 @@
 
 from math import inf
 
-from .._core.operation import Operation, Result
+from .._core.operation import FLAG, Operation, Result
 from .._core.protocols import Rows
 from .._core.types import Array, Arrays, Names
 from .shift import live_logits, row_maximum
@@ -23,4 +23,6 @@ def argmax(rows: Rows, want: Names, *, k: int) -> Arrays:
     return {"indices": -backend.reduce.max(xp.where(xp.isnan(x), 0.0, keys), rows.axis)}
 
 
-ARGMAX = Operation("argmax", argmax, {"indices": Result(1, "index")}, flags=("k",), kernel="top_k")
+ARGMAX = Operation(
+    "argmax", argmax, {"indices": Result(1, "index")}, operands={"k": FLAG}, kernel="top_k"
+)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from .._core.alignment import align, as_float, batch_shape, cast, many_axes, per_row, row_shape
+from .._core.alignment import align, batch_shape, many_axes, per_row, row_shape, with_full_rank
+from .._core.dtypes import cast
 from .._core.protocols import Rows
 from .._core.types import Array, DType
 from .softmax import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX, WIDE_LOG_SOFTMAX, WIDE_SOFTMAX
@@ -29,30 +30,34 @@ def softmax(rows: Rows, log: bool, dtype: DType | None) -> Array:
 def logsumexp(
     rows: Rows, weights: Array | None, keepdims: bool, return_sign: bool
 ) -> Array | tuple[Array, Array]:
-    xp, shape = rows.backend.xp, rows.x.shape
+    backend, xp, shape = rows.backend, rows.backend.xp, rows.x.shape
     axes = many_axes(rows.axis, shape)
+    if weights is not None and weights.dtype == xp.float64:
+        rows = rows.replace(x=cast(backend, rows.x, xp.float64))
     rows, merge, _ = _merge_axes(rows)
     rows = align(rows)
 
     def shaped(values: Array) -> Array:
-        if keepdims or len(axes) > 1:
+        if keepdims or len(axes) != 1:
             return xp.reshape(values, (row_shape if keepdims else batch_shape)(shape, axes))
-        return rows.backend.reduce.squeeze(values, rows.axis)
+        return backend.reduce.squeeze(values, rows.axis)
 
     if weights is None:
         result = rows.backend.apply(LOGSUMEXP, rows)["logsumexp"]
         if not return_sign:
             return shaped(result)
         sign = xp.where(xp.isnan(result), math.nan, xp.astype(result > -math.inf, result.dtype))
-    else:
-        dtype = rows.backend.dtypes.compute(rows.x.dtype)
-        weights = cast(rows.backend, as_float(rows.backend, weights), dtype)
+        return shaped(result), shaped(sign)
+    if len(axes) != 1:
         weights = merge(xp.broadcast_to(weights, shape))
-        found = rows.backend.apply(WEIGHTED_LOGSUMEXP, rows, ("logsumexp", "sign"), weights=weights)
-        result, sign = found["logsumexp"], found["sign"]
-        if not return_sign:
-            return shaped(xp.where(sign < 0, math.nan, result))
-    return shaped(result), shaped(sign)
+    weights = with_full_rank(weights, "entry", rows.x.ndim, rows.axis)
+    if backend.differentiating(weights):
+        weights = cast(backend, weights, backend.dtypes.compute(rows.x.dtype))
+    want = ("logsumexp", "sign") if return_sign else ("logsumexp",)
+    found = rows.backend.apply(WEIGHTED_LOGSUMEXP, rows, want, weights=weights)
+    if return_sign:
+        return shaped(found["logsumexp"]), shaped(found["sign"])
+    return shaped(found["logsumexp"])
 
 
 def _merge_axes(rows: Rows) -> tuple[Rows, Callable[[Array], Array], Callable[[Array], Array]]:

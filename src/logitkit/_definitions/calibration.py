@@ -9,20 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from .._core.alignment import align, as_float, batch_shape, cast
+from .._core.alignment import align, batch_shape
+from .._core.dtypes import as_float, cast
 from .._core.protocols import Rows
 from .._core.types import Array
-from .losses import (
-    LossOptions,
-    active_rows,
-    align_options,
-    both,
-    check_labels,
-    mean_scale,
-    require_classes,
-)
+from .labels import SKIP, canonical_labels, check_labels, differs, require_classes
+from .loss_weights import LossOptions, active_rows, align_options, both, mean_scale
 from .probabilities import as_logits, survey
-from .score import SCORE, SKIP, canonical_labels, differs
+from .score import SCORE
 from .shift import live_logits, unpack
 
 _TOLERANCE = 1e-6

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from math import inf, nan
 from typing import Any, NamedTuple
 
-from .._core.alignment import align, as_array, bounded, cast, per_row
+from .._core.alignment import align, align_operand, per_row
+from .._core.dtypes import as_array, cast
 from .._core.errors import may_hold, nan_where, reject
-from .._core.operation import Operation, Result
+from .._core.operation import FLAG, FRACTION, Operand, Operation, Result
 from .._core.protocols import Backend, Rows, as_dict
+from .._core.ranges import in_range
 from .._core.types import Array, Arrays, Names, PerRow
 from .shift import is_saturated, live_logits, logit_gradients, shift, split_temperature
 from .softmax import GRADIENTS
@@ -55,8 +57,9 @@ def align_filters(rows: Rows, filters: Filters) -> tuple[Rows, dict[str, Any]]:
         if isinstance(value, float):
             operands[name] = value
         elif value is not None:
-            operands[name] = share = bounded(rows, name, value, most=1.0)
+            operands[name] = share = align_operand(rows, name, value, FRACTION)
             if not backend.is_concrete_on_cpu(share):
+                share = in_range(rows.replace(raises=False), name, share, FRACTION)
                 rows = invalidate(rows, backend.xp.isnan(share))
     return rows, operands
 
@@ -232,16 +235,21 @@ def _falls_short(rows: Rows, masses: Array, top_p: Array) -> Array:
     return (running_sum(masses) - masses) * leave < onwards * hold
 
 
-_BOUND = ("top_k_bound",)
+FILTERS = {
+    "top_k": Operand("row", "index"),
+    "top_p": FRACTION,
+    "min_p": FRACTION,
+    "top_k_bound": FLAG,
+}
 KEEP_MASK = Operation(
-    "keep_mask", keep_mask, {"keep": Result("x", "bool")}, flags=_BOUND, whole_rows=True
+    "keep_mask", keep_mask, {"keep": Result("x", "bool")}, operands=FILTERS, whole_rows=True
 )
-_FILTER_GRAD = Operation("filter_grad", filtered_grad, GRADIENTS, flags=_BOUND)
+_FILTER_GRAD = Operation("filter_grad", filtered_grad, GRADIENTS)
 FILTER = Operation(
     "filter",
     filtered,
     {"output": Result("x")},
-    flags=_BOUND,
+    operands=FILTERS,
     gradients=[_FILTER_GRAD],
     whole_rows=True,
 )

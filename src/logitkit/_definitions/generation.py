@@ -1,18 +1,20 @@
 """Penalties for repeated tokens, and the log-probabilities of chosen or top entries."""
 
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._core.alignment import LARGEST, align, as_array, bounded, cast, fits, limits, per_row
+from .._core.alignment import align, align_operand, fits, per_row
+from .._core.dtypes import as_array
 from .._core.errors import known_finite, may_hold, nan_where
-from .._core.operation import LIKE_X, Operation, Result
+from .._core.operation import FLAG, LIKE_X, Operand, Operation, Result
 from .._core.protocols import Rows, as_dict
-from .._core.types import Array, Arrays, Names, Operands, PerRow
+from .._core.ranges import FINITE, POSITIVE
+from .._core.types import Array, Arrays, Names, PerRow
 from .filters import KEEP_MASK
-from .losses import check_labels, require_classes
-from .score import SCORE, SKIP, differs
+from .labels import SKIP, TOKENS, as_indices, check_labels, differs, require_classes
+from .score import SCORE
 from .shift import live_logits, pack, shift_by, unpack
-from .softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRAD, WIDE_LOG_SOFTMAX
+from .softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRAD, STATS, WIDE_LOG_SOFTMAX
 
 
 class Penalties(NamedTuple):
@@ -54,11 +56,7 @@ def top_log_probs(rows: Rows, k: int) -> tuple[Array, Array]:
 def apply_penalties(rows: Rows, tokens: Array, penalties: Penalties, ignore_index: int) -> Array:
     rows = align(rows)
     backend, tokens = rows.backend, _along_rows(rows, "tokens", tokens)
-    operands: Operands = {}
-    tiny = limits(backend, rows.x.dtype).tiny
-    for name, value in as_dict(penalties).items():
-        least = tiny if name == "repetition" else -LARGEST
-        operands[name] = value if isinstance(value, float) else bounded(rows, name, value, least)
+    operands = {n: align_operand(rows, n, v, _PENALTIES[n]) for n, v in as_dict(penalties).items()}
     result = backend.apply(PENALISE, rows, tokens=tokens, ignore_index=ignore_index, **operands)
     # A bad token makes all of its row NaN, so one entry a row tells.
     first = (slice(None),) * rows.axis + (slice(0, 1), ...)
@@ -124,8 +122,7 @@ def pick_grad(
 def _listed(rows: Rows, tokens: Array, ignore_index: int) -> tuple[Rows, Array, Array, Array]:
     """The rows, indices that are safe to read, which tokens count, and the rows with a bad one."""
     backend, active = rows.backend, differs(rows.backend, tokens, ignore_index)
-    tokens = cast(backend, tokens, backend.dtypes.index(tokens))
-    outside = (tokens < 0) | (tokens >= rows.x.shape[rows.axis])
+    tokens, outside = as_indices(rows, tokens)
     # A row with no token at all may hold anything.
     if tokens.shape[rows.axis] == 0 or may_hold(backend, ~active):
         used = backend.reduce.any(active, rows.axis)
@@ -166,8 +163,7 @@ def penalise(
     """A class that occurs n > 0 times is scaled towards -inf, then loses presence + n frequency."""
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
     x, active = live_logits(rows), differs(backend, tokens, ignore_index)
-    tokens, length = cast(backend, tokens, backend.dtypes.index(tokens)), x.shape[axis]
-    outside = (tokens < 0) | (tokens >= length)
+    (tokens, outside), length = as_indices(rows, tokens), x.shape[axis]
     tokens = backend.reduce.move_axis(xp.where(outside | ~active, length, tokens), axis, -1)
     n = backend.reduce.histogram(tokens, length + 1, x.dtype)[..., :length]
     n = backend.reduce.move_axis(n, -1, axis)
@@ -180,13 +176,22 @@ def penalise(
     return {"output": nan_where(backend, invalid if may_hold(backend, invalid) else None, output)}
 
 
-_LISTING: dict[str, Any] = {"flags": ("ignore_index",), "whole_rows": True}
+_LISTED = {"tokens": TOKENS, "ignore_index": FLAG}
+_PENALTIES = {
+    "repetition": Operand("row", "real", POSITIVE),
+    **dict.fromkeys(("presence", "frequency"), Operand("row", "real", FINITE)),
+}
 PICK = Operation(
     "pick",
     pick,
-    {"log_probs": Result("tokens"), "stats": Result(2, saved_for="any")},
-    gradients=[Operation("pick_grad", pick_grad, {"grad_x": LIKE_X}, **_LISTING)],
-    **_LISTING,
+    {"log_probs": Result("tokens"), "stats": STATS},
+    operands=_LISTED,
+    gradients=[Operation("pick_grad", pick_grad, {"grad_x": LIKE_X}, whole_rows=True)],
+    whole_rows=True,
 )
-TOP_K = Operation("top_k", top_k, {"indices": Result("k", "index")}, flags=("k",), whole_rows=True)
-PENALISE = Operation("penalise", penalise, {"output": Result("x")}, **_LISTING)
+TOP_K = Operation(
+    "top_k", top_k, {"indices": Result("k", "index")}, operands={"k": FLAG}, whole_rows=True
+)
+PENALISE = Operation(
+    "penalise", penalise, {"output": Result("x")}, operands=_LISTED | _PENALTIES, whole_rows=True
+)

@@ -12,9 +12,10 @@ import math
 from math import inf, nan
 from typing import NamedTuple
 
-from .._core.alignment import align, as_float, cast
+from .._core.alignment import align
+from .._core.dtypes import as_float, cast
 from .._core.errors import known_finite, may_hold
-from .._core.operation import PER_ROW, Operation, Result
+from .._core.operation import LOGITS, PER_ROW, Operation, Result, saved_columns
 from .._core.protocols import Backend, Rows
 from .._core.types import Array, Arrays, Names
 from .score import SCORE
@@ -202,4 +203,7 @@ def kl_grad(rows: Rows, want: Names, *, q: Array, stats: Array, grad_kl: Array) 
 
 
 KL_GRAD = Operation("kl_grad", kl_grad, GRADIENTS | {"grad_q": Result("q", "q")})
-KL = Operation("kl", kl, {"kl": PER_ROW, "stats": Result(7, saved_for="any")}, gradients=[KL_GRAD])
+_STATS = saved_columns("p_max", "p_sum", "q_max", "q_sum", "offset", "value", "rest")
+KL = Operation(
+    "kl", kl, {"kl": PER_ROW, "stats": _STATS}, operands={"q": LOGITS}, gradients=[KL_GRAD]
+)

@@ -6,16 +6,17 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._core.alignment import align, as_array, as_float, cast, limits, per_row, within
-from .._core.errors import may_hold, nan_where, reject
+from .._core.alignment import align, per_row
+from .._core.dtypes import as_array, as_float, cast, limits
+from .._core.errors import may_hold, nan_where, reject, within
 from .._core.operation import Operation
 from .._core.protocols import Backend, Rows, as_dict
 from .._core.types import Array, Arrays, Names, Operands, PerRow
-from . import losses
+from . import loss_weights
 from .heads.loops import P_HEAD, Q_HEAD, Head
 from .heads.operations import LINEAR_KL, LINEAR_LOSSES, LINEAR_SCORES, LINEAR_TOTAL
-from .losses import LossOptions
-from .score import SKIP, canonical_labels, differs
+from .labels import SKIP, canonical_labels, check_labels, differs, require_classes
+from .loss_weights import LossOptions
 
 _HUGE = 2.0**60  # A larger cap changes nothing more, and dividing by it would underflow.
 SMALL_CHUNK = 2**22
@@ -34,10 +35,10 @@ def linear_cross_entropy(
     given: Rows, layer: Layer, targets: Array, options: LossOptions, chunk_size: int
 ) -> Array:
     rows, operands = _prepare(given, {P_HEAD: layer}, chunk_size)
-    options, targets = losses.align_options(rows, options), targets[..., None]
+    options, targets = loss_weights.align_options(rows, options), targets[..., None]
     active = differs(rows.backend, targets, options.ignore_index)
-    active = losses.both(losses.active_rows(rows, options), active)
-    weights = losses.label_weights(rows, targets, active, options)
+    active = loss_weights.both(loss_weights.active_rows(rows, options), active)
+    weights = loss_weights.label_weights(rows, targets, active, options)
     if weights.of_mean is not None and options.class_weight is not None:
         operands["class_weight"] = rows.backend.xp.reshape(options.class_weight, (-1,))
     per_token = {"labels": _labels(rows, "targets", targets, active), **as_dict(weights)}
@@ -75,8 +76,8 @@ def linear_kl_divergence(
 
 
 def _labels(rows: Rows, name: str, given: Array, active: Array) -> Array:
-    losses.require_classes(rows, name)
-    losses.check_labels(rows, name, given, lambda: active)
+    require_classes(rows, name)
+    check_labels(rows, name, given, lambda: active)
     return canonical_labels(rows, given, active)
 
 

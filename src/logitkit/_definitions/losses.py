@@ -1,11 +1,13 @@
 """Cross-entropy with all of its options.
 
-With w the row's sample weight, a the smoothing, and the scores of `score.py`, a row's loss is
+With w the row's sample weight, a the smoothing, c the class weights, and the scores of `score.py`,
+a row's loss is
 
     -w ((1 - a) c[label] log_prob + a mean_log_prob) + w z_loss logsumexp^2
 
-For probability targets, `target_log_prob` replaces `c[label] log_prob`. A mean divides by the sum
-of w c[label], or of w sum(c t), over the rows that count.
+For probability targets t, `target_log_prob` replaces `c[label] log_prob`. A mean divides the first
+term by the sum of w c[label], or of w sum(c t), over the rows that count, and the second by the sum
+of w.
 """
 
 from __future__ import annotations
@@ -14,100 +16,151 @@ from collections.abc import Callable
 from math import inf
 from typing import Any, NamedTuple
 
-from .._core.alignment import align, along, as_array, batch_shape, bounded, cast, limits, within
-from .._core.errors import either, first_bad, known_finite, may_hold, nan_where, number, reject
+from .._core.alignment import align, align_operand
+from .._core.call import apply_whole
+from .._core.dtypes import as_array
+from .._core.errors import either, known_finite, nan_where, reject, within
+from .._core.operation import FLAG, PER_ROW, Operation, Result
 from .._core.protocols import Backend, Rows
-from .._core.types import Array, Arrays, Names, PerRow, Shape
-from .score import LABEL_LOSS, SCORE, SKIP, canonical_labels, differs, mul_no_nan
+from .._core.types import Array, Arrays, Names, PerRow
+from .labels import LABELS, SKIP, canonical_labels, check_labels, differs, require_classes
+from .loss_weights import (
+    OPTIONS,
+    LossOptions,
+    Totals,
+    Weights,
+    active_rows,
+    option_operands,
+    term_weights,
+    totals,
+    weight_of_class,
+)
+from .score import SCORE, SCORE_GRAD, TARGETS, mul_no_nan
+from .shift import unpack
+from .softmax import GRADIENTS
 
-_SUM_TOLERANCE = 0.01
-_LEAST_TOTAL = 2.0**26  # Times the least normal number, so that no weight that matters is rounded.
-
-
-class LossOptions(NamedTuple):
-    """An option that changes nothing is None, and costs nothing."""
-
-    reduction: str
-    ignore_index: int
-    class_weight: Array | None
-    sample_weight: PerRow | None
-    label_smoothing: PerRow | None
-    z_loss: PerRow | None
-
-
-class Weights(NamedTuple):
-    """What multiplies each term of a row's loss. None leaves the term out."""
-
-    of_target: PerRow | None
-    of_mean: PerRow | None
-    of_square: PerRow | None
+SUM_TOLERANCE = 0.01
 
 
-def cross_entropy(rows: Rows, targets: Array, options: LossOptions, eager: bool) -> Array:
+def cross_entropy(rows: Rows, targets: Array, options: LossOptions) -> Array:
+    """`targets` are probabilities if they have the logits' rank, and otherwise labels."""
     rows = align(rows)
-    backend, shape, axis = rows.backend, tuple(rows.x.shape), rows.axis
-    floating = backend.dtypes.kind(targets.dtype) == "float"
-    if floating and tuple(targets.shape) == shape:
-        return _of_probabilities(rows, targets, align_options(rows, options))
-    if floating or tuple(targets.shape) != shape[:axis] + shape[axis + 1 :]:
-        raise ValueError(_explain_targets(targets, floating, shape, axis))
-    require_classes(rows, "targets")
-    if eager and options.reduction != "none" and rows.where is None and not _has_weights(options):
-        flags = {"ignore_index": options.ignore_index, "mean": options.reduction == "mean"}
-        loss = backend.apply(LABEL_LOSS, rows, (), labels=targets, **flags)["loss"]
-        if not backend.is_concrete_on_cpu(loss) or known_finite(backend, loss):
-            return loss
-    return _of_labels(
-        rows, backend.xp.expand_dims(targets, axis=axis), align_options(rows, options)
-    )
+    operands = option_operands(rows, options)
+    if targets.ndim == rows.x.ndim:
+        operands["targets"] = targets
+    else:
+        require_classes(rows, "targets")
+        operands["labels"] = align_operand(rows, "targets", targets, LABELS)
+        operands["ignore_index"] = options.ignore_index
+    # The z-loss sees no temperature, so together they need two sums, and the kernels make one.
+    fuse = options.z_loss is None or rows.temperature is None
+    if options.reduction == "none":
+        return rows.backend.reduce.squeeze(
+            apply_whole(LOSS, rows, "losses", operands, fuse), rows.axis
+        )
+    operands["mean"] = options.reduction == "mean" or None
+    return apply_whole(LOSS, rows, "loss", operands, fuse)
 
 
-def _of_labels(rows: Rows, targets: Array, options: LossOptions) -> Array:
-    backend, active = rows.backend, active_rows(rows, options)
-    labels, ignore_index = targets, options.ignore_index
-    if active is not None or options.reduction == "mean":
-        unskipped = active is None
-        active = both(active, differs(backend, targets, ignore_index))
-        if not unskipped:
-            labels, ignore_index = canonical_labels(rows, targets, active), SKIP
-    weights = label_weights(rows, targets, active, options)
-    scores = loss_scores(rows, weights, (), labels, ignore_index, options.class_weight)
+class _Scored(NamedTuple):
+    losses: Array
+    scores: Arrays
+    totals: Totals
+
+
+def loss(
+    rows: Rows,
+    want: Names,
+    *,
+    labels: Array | None = None,
+    ignore_index: int = SKIP,
+    targets: Array | None = None,
+    mean: bool | None = None,
+    **given: Any,
+) -> Arrays:
+    """Each row's `losses` and their sum, `loss`. The rest is saved for the gradient."""
+    backend = rows.backend
+    options = LossOptions("mean" if mean else "sum", ignore_index, *[given.get(n) for n in OPTIONS])
+    score_rows, classes = (_of_probabilities, targets) if labels is None else (_of_labels, labels)
+    assert classes is not None
+
+    def unweighted() -> Array:
+        fixed = [
+            v if v is None or isinstance(v, float) else backend.stop_gradient(v)
+            for v in options[2:]
+        ]
+        plain = LossOptions("none", ignore_index, fixed[0], None, *fixed[2:])  # type: ignore[arg-type]
+        quiet = rows.map(backend.stop_gradient).replace(raises=False)
+        return score_rows(quiet, backend.stop_gradient(classes), plain, None, ()).losses
+
+    saved = tuple([name for name in want if name in SCORE.results])
+    found = score_rows(rows, classes, options, active_rows(rows, options, unweighted), saved)
+    results = {**found.scores, "losses": found.losses}
+    if "loss" in want:
+        results["loss"] = backend.reduce.total(found.losses)
+    for name, total in zip(("factor", "z_factor"), found.totals, strict=True):
+        if name in want:
+            results[name] = as_array(rows, 1.0 if total is None else 1 / total, found.losses.dtype)
+    return results
+
+
+def _of_labels(
+    rows: Rows, given: Array, options: LossOptions, active: Array | None, saved: Names
+) -> _Scored:
+    backend, labels, ignore_index = rows.backend, given, options.ignore_index
+    if active is not None:
+        active = active & differs(backend, given, ignore_index)
+        labels, ignore_index = canonical_labels(rows, given, active), SKIP
+    elif options.reduction == "mean":
+        active = differs(backend, given, ignore_index)
+    of_class = weight_of_class(rows, given, options.class_weight)
+    divisors = totals(rows, options, active, of_class)
+    weights = term_weights(options, of_class, divisors)
+    scores = loss_scores(rows, weights, saved, labels, ignore_index, options.class_weight)
     losses, finite = weighted_losses(backend, scores, weights)
     if not finite:
-        check_labels(rows, "targets", targets, lambda: differs(backend, labels, ignore_index))
-    return reduced(rows, options, losses)
+        check_labels(rows, "targets", given, lambda: differs(backend, labels, ignore_index))
+    return _Scored(losses, scores, divisors)
 
 
-def _of_probabilities(rows: Rows, targets: Array, options: LossOptions) -> Array:
-    backend, xp = rows.backend, rows.backend.xp
-    if rows.x.shape[rows.axis] == 1:
-        raise ValueError(
-            f"targets are probabilities over a single class (logits shape {tuple(rows.x.shape)}), "
-            "where the loss is always 0; use binary_cross_entropy, or logits for both classes"
-        )
-    dtype, active = backend.dtypes.compute(rows.x.dtype), active_rows(rows, options)
-    if backend.dtypes.compute(targets.dtype) != dtype:
-        targets = xp.astype(targets, dtype)
-    labels = None if active is None else _row_labels(rows, active)
-    want: Names = ("target_log_prob", "target_sum", "target_min")
+def _of_probabilities(
+    rows: Rows, targets: Array, options: LossOptions, active: Array | None, saved: Names
+) -> _Scored:
+    backend = rows.backend
+    labels = None if active is None else _skipping(rows, active)
+    want: Names = ("target_log_prob", "target_sum", "target_min", *saved)
     want += () if options.class_weight is None else ("target_weight",)
     want += () if options.label_smoothing is None else ("mean_log_prob",)
     want += ("logsumexp",) if options.z_loss is not None and rows.temperature is None else ()
     operands = {"labels": labels, "targets": targets, "class_weight": options.class_weight}
     scores = backend.apply(SCORE, rows, want, ignore_index=SKIP, **operands)
 
-    total, least, bad = scores["target_sum"], scores["target_min"], None
-    low, high = 1 - _SUM_TOLERANCE, 1 + _SUM_TOLERANCE
-    if not (within(backend, total, low, high) and within(backend, least, 0, 0)):
-        off = (total != 0) & ~((total >= low) & (total <= high))
-        bad = reject(rows, off, "the sum of targets", total, "1, within 0.01")
-        bad = either(bad, reject(rows, least < 0, "an entry of targets", least, "at least 0"))
+    total, bad = scores["target_sum"], _check_probabilities(rows, scores)
     if options.z_loss is not None and rows.temperature is not None:
-        scores.update(_untempered(rows, _row_labels(rows, total != 0), SKIP))
-    row_weight = scores.get("target_weight", total)
-    weights = term_weights(rows, options, None, row_weight)
-    losses, _ = weighted_losses(backend, {**scores, "log_prob": scores["target_log_prob"]}, weights)
-    return reduced(rows, options, nan_where(backend, bad, losses))
+        scores.update(_untempered(rows, _skipping(rows, total != 0), SKIP))
+    if "stats" in saved:
+        scores["stats"] = nan_where(backend, bad, scores["stats"])
+    divisors = totals(rows, options, total != 0, scores.get("target_weight", total))
+    terms = {**scores, "log_prob": scores["target_log_prob"]}
+    losses, _ = weighted_losses(backend, terms, term_weights(options, None, divisors))
+    return _Scored(nan_where(backend, bad, losses), scores, divisors)
+
+
+def _check_probabilities(rows: Rows, scores: Arrays) -> Array | None:
+    """Raise for targets that are not probabilities, or else return their rows."""
+    total, least = scores["target_sum"], scores["target_min"]
+    low, high = 1 - SUM_TOLERANCE, 1 + SUM_TOLERANCE
+    if within(rows.backend, total, low, high) and within(rows.backend, least, 0, 0):
+        return None
+    off = (total != 0) & ~((total >= low) & (total <= high))
+    bad = reject(rows, off, "the sum of targets", total, "1, within 0.01")
+    return either(bad, reject(rows, least < 0, "an entry of targets", least, "at least 0"))
+
+
+def _skipping(rows: Rows, active: Array) -> Array:
+    """Labels whose only job is to skip the rows that are not `active`."""
+    zero = rows.backend.scalar(0, rows.backend.dtypes.index(rows.x), rows.x)
+    return canonical_labels(rows, zero, active)
 
 
 def loss_scores(
@@ -166,191 +219,66 @@ def weighted_losses(backend: Backend, scores: Arrays, weights: Weights) -> tuple
     return losses(lambda weight, value: mul_no_nan(backend, weight, value), safe_square), False
 
 
-def label_weights(
-    rows: Rows, targets: Array, active: Array | None, options: LossOptions
-) -> Weights:
-    """`active` is needed only for a mean."""
-    backend, xp, of_class = rows.backend, rows.backend.xp, None
-    if options.class_weight is not None:
-        labels = cast(backend, targets, backend.dtypes.index(targets))
-        known = xp.where((labels < 0) | (labels >= rows.x.shape[rows.axis]), 0, labels)
-        of_class = backend.reduce.lookup(xp.reshape(options.class_weight, (-1,)), known)
-    if active is None or options.reduction != "mean":
-        return term_weights(rows, options, of_class, None)
-    if of_class is None:
-        row_weight = xp.astype(active, backend.dtypes.compute(rows.x.dtype))
-    else:
-        row_weight = xp.where(active, of_class, 0.0)
-    return term_weights(rows, options, of_class, row_weight)
-
-
-def term_weights(
-    rows: Rows, options: LossOptions, of_class: Array | None, row_weight: Array | None
-) -> Weights:
-    scale, smoothing, z_loss = options.sample_weight, options.label_smoothing, options.z_loss
-    if options.reduction == "mean" and row_weight is not None:
-        scale = mean_scale(rows, scale, row_weight)
-
-    def scaled(*factors: PerRow | None) -> PerRow | None:
-        product = None
-        for factor in (*factors, scale):
-            product = product if factor is None else factor if product is None else product * factor
-        return product
-
-    return Weights(
-        scaled(None if smoothing is None else 1 - smoothing, of_class),
-        None if smoothing is None else scaled(smoothing),
-        None if z_loss is None else scaled(z_loss),
-    )
-
-
-def mean_scale(rows: Rows, sample_weight: PerRow | None, row_weight: Array) -> PerRow:
-    """Each sample weight over the total weight. Dividing first keeps large weights in range."""
+def loss_grad(
+    rows: Rows,
+    want: Names,
+    *,
+    stats: Array,
+    labels: Array | None = None,
+    targets: Array | None = None,
+    class_weight: Array | None = None,
+    sample_weight: PerRow | None = None,
+    label_smoothing: PerRow | None = None,
+    z_loss: PerRow | None = None,
+    mean_stats: Array | None = None,
+    target_stats: Array | None = None,
+    factor: Array | None = None,
+    z_factor: Array | None = None,
+    grad_loss: Array | None = None,
+    grad_losses: Array | None = None,
+) -> Arrays:
+    """Each score's gradient is its weight in the loss, and `score_grad` does the rest."""
     backend, xp = rows.backend, rows.backend.xp
-    tiny = limits(backend, row_weight.dtype).tiny
-    each = row_weight if sample_weight is None else row_weight * sample_weight
-    numerator = 1.0 if sample_weight is None else sample_weight
-    if backend.is_concrete_on_cpu(each):
-        total = backend.reduce.total(each)
-        if within(backend, total, _LEAST_TOTAL * tiny, 1 / tiny):
-            return numerator / (total if backend.differentiating(total) else number(total))
-    # A bad weight is NaN. Kept out of the total, it spoils the gradient of its row alone.
-    row_weight = xp.where(xp.isnan(row_weight), 0.0, row_weight)
-    weighs = row_weight > 0
-    if sample_weight is not None:
-        weight = as_array(rows, sample_weight, row_weight.dtype)
-        weighs, row_weight = weighs & (weight > 0), row_weight * xp.where(weight > 0, weight, 0.0)
-    total = backend.reduce.total(xp.where(weighs & (row_weight < tiny), tiny, row_weight))
-    anything = total > 0
-    bad = anything & ~((total >= _LEAST_TOTAL * tiny) & (total <= 1 / tiny))
-    if not backend.is_concrete_on_cpu(bad):
-        backend.defer(lambda: bad)
-    elif bad:
-        raise ValueError(
-            "the total of sample_weight and class_weight is too "
-            f"{'large' if total > 1 else 'small'} for a mean in {total.dtype}; scale them towards 1"
-        )
-    divisor = xp.where(anything & ~bad, total, 1.0)
-    return nan_where(backend, bad, numerator * xp.astype(anything, total.dtype) / divisor)
+    options = LossOptions("sum", SKIP, class_weight, sample_weight, label_smoothing, z_loss)
+    of_class = None if labels is None else weight_of_class(rows, labels, class_weight)
+    weights = term_weights(options, of_class, Totals())
+    row_max, sum_exp_m1, _ = unpack(rows, stats)
+    g = xp.broadcast_to(grad_losses if grad_loss is None else grad_loss, row_max.shape)
+
+    def weighted(weight: PerRow | None, factor: Array | None) -> Array:
+        weight = 1.0 if weight is None else weight
+        return g * (weight if factor is None else weight * factor)
+
+    of_target = "grad_target_log_prob" if labels is None else "grad_log_prob"
+    given = {of_target: -weighted(weights.of_target, factor)}
+    if weights.of_mean is not None:
+        given["grad_mean_log_prob"] = -weighted(weights.of_mean, factor)
+    if weights.of_square is not None:
+        logsumexp = xp.where(xp.isinf(row_max), 0.0, row_max + xp.log1p(sum_exp_m1))
+        given["grad_logsumexp"] = 2 * logsumexp * weighted(weights.of_square, z_factor)
+    saved = {"stats": stats, "mean_stats": mean_stats, "target_stats": target_stats}
+    operands = {"labels": labels, "targets": targets, "class_weight": class_weight}
+    return backend.apply(SCORE_GRAD, rows, want, **saved, **operands, **given)
 
 
-def reduced(rows: Rows, options: LossOptions, losses: Array) -> Array:
-    if options.reduction == "none":
-        return rows.backend.reduce.squeeze(losses, rows.axis)
-    return rows.backend.reduce.total(losses)
-
-
-def align_options(rows: Rows, options: LossOptions) -> LossOptions:
-    def aligned(name: str, value: PerRow | None, most: float = inf) -> PerRow | None:
-        if value is None or (isinstance(value, float) and value < 2.0**64):
-            return value
-        return bounded(rows, name, value) if most == inf else bounded(rows, name, value, most=most)
-
-    sample_weight, class_weight = options.sample_weight, options.class_weight
-    if options.reduction == "mean":
-        sample_weight = kept_above_zero(rows, sample_weight)
-        class_weight = kept_above_zero(rows, class_weight)
-    return LossOptions(
-        options.reduction,
-        options.ignore_index,
-        None if class_weight is None else _class_weights(rows, class_weight),
-        aligned("sample_weight", sample_weight),
-        aligned("label_smoothing", options.label_smoothing, 1.0),
-        aligned("z_loss", options.z_loss),
-    )
-
-
-def kept_above_zero(rows: Rows, weights: Any) -> Any:
-    """Rounded to 0, a mean's small weights would remove their rows and give a loss of 0."""
-    backend, xp = rows.backend, rows.backend.xp
-    if weights is None or isinstance(weights, float) or weights.dtype != xp.float64:
-        return weights
-    tiny = limits(backend, rows.x.dtype).tiny
-    return xp.where((weights > 0) & (weights < tiny), tiny, weights)
-
-
-def _class_weights(rows: Rows, given: Array) -> Array:
-    backend, xp, classes = rows.backend, rows.backend.xp, rows.x.shape[rows.axis]
-    if tuple(given.shape) != (classes,):
-        raise ValueError(
-            f"class_weight has shape {tuple(given.shape)}, but must have one weight a class: "
-            f"shape {(classes,)}"
-        )
-    weights = cast(backend, given, backend.dtypes.compute(rows.x.dtype))
-    if not within(backend, weights, 0, limits(backend, weights.dtype).largest):
-        bad = ~((weights >= 0) & xp.isfinite(weights))
-        if not backend.is_concrete_on_cpu(bad):
-            backend.defer(lambda: bad)
-            weights = nan_where(backend, bad, weights)
-        elif (index := first_bad(backend, bad)) is not None:
-            raise ValueError(
-                f"class_weight is {float(backend.stop_gradient(given)[index]):g} for class "
-                f"{index[0]}, but must be finite and at least 0 in {weights.dtype}"
-            )
-    return along(weights, rows.axis, rows.x.ndim)
-
-
-def _has_weights(options: LossOptions) -> bool:
-    return not (
-        options.class_weight is None
-        and options.sample_weight is None
-        and options.label_smoothing is None
-        and options.z_loss is None
-    )
-
-
-def active_rows(rows: Rows, options: LossOptions) -> Array | None:
-    """The rows that have a weight and a class, or None if all are known to."""
-    backend, weight, active = rows.backend, options.sample_weight, None
-    if weight is not None and not (isinstance(weight, float) and weight > 0):
-        weight = as_array(rows, weight, backend.dtypes.compute(rows.x.dtype))
-        active = weight != 0
-    if rows.where is not None:
-        active = both(active, backend.reduce.any(rows.where, rows.axis))
-    return active if active is not None and may_hold(backend, ~active) else None
-
-
-def both(first: Array | None, second: Array) -> Array:
-    return second if first is None else first & second
-
-
-def _row_labels(rows: Rows, active: Array) -> Array:
-    """Labels whose only job is to skip the rows outside `active`."""
-    zero = rows.backend.scalar(0, rows.backend.dtypes.index(rows.x), rows.x)
-    return canonical_labels(rows, zero, active)
-
-
-def require_classes(rows: Rows, name: str) -> None:
-    shape = rows.x.shape
-    if shape[rows.axis] == 0 and 0 not in batch_shape(shape, (rows.axis,)):
-        raise ValueError(f"logits has shape {tuple(shape)}, with no class for {name} to name")
-
-
-def check_labels(rows: Rows, name: str, given: Array, active: Callable[[], Array]) -> None:
-    """Raise for a label that is no class, if it can be read. `score` has made its row NaN."""
-    backend, classes = rows.backend, rows.x.shape[rows.axis]
-
-    def outside() -> Array:
-        labels = cast(backend, given, backend.dtypes.index(given))
-        return ((labels < 0) | (labels >= classes)) & active()
-
-    def right() -> str:
-        return f"a class index from 0 to {classes - 1}, or ignore_index"
-
-    if backend.is_concrete_on_cpu(given) and backend.is_concrete_on_cpu(rows.x):
-        reject(rows, outside(), name, given, right)
-    else:
-        backend.defer(outside)
-
-
-def _explain_targets(targets: Array, floating: bool, shape: Shape, axis: int) -> str:
-    given = tuple(targets.shape)
-    message = (
-        f"targets has shape {given} and dtype {targets.dtype}, but logits of shape {shape} need "
-        f"integer class indices of shape {batch_shape(shape, (axis,))} or floating probabilities "
-        f"of shape {shape}"
-    )
-    fitting = [other for other in range(len(shape)) if batch_shape(shape, (other,)) == given]
-    if fitting and not floating:
-        message += f"; the targets fit axis={1 if 1 in fitting else fitting[0]}"
-    return message
+LOSS = Operation(
+    "loss",
+    loss,
+    {
+        "loss": Result(None),
+        "losses": PER_ROW,
+        "stats": SCORE.results["stats"],
+        "mean_stats": SCORE.results["mean_stats"]._replace(
+            saved_for="any", only_with="label_smoothing"
+        ),
+        "target_stats": SCORE.results["target_stats"]._replace(
+            saved_for="any", only_with="targets"
+        ),
+        # One over each of a mean's totals.
+        "factor": Result(None, saved_for="loss", only_with="mean"),
+        "z_factor": Result(None, saved_for="loss", only_with="z_loss"),
+    },
+    operands={"labels": LABELS, "ignore_index": FLAG, "targets": TARGETS, "mean": FLAG, **OPTIONS},
+    gradients=[Operation("loss_grad", loss_grad, GRADIENTS, rowwise=False)],
+    rowwise=False,
+)

@@ -11,12 +11,13 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from .._core.alignment import align, along, batch_shape, cast, per_row, within
-from .._core.errors import first_bad, may_hold, name_row, reject
-from .._core.operation import Operation, Result
+from .._core.alignment import align, along, batch_shape, per_row
+from .._core.dtypes import cast
+from .._core.errors import first_bad, may_hold, name_row, reject, within
+from .._core.operation import FLAG, Operand, Operation, Result
 from .._core.protocols import Backend, Rows
 from .._core.types import Array, Arrays, Names, PerRow
-from .filters import Filters, align_filters, invalidate, kept
+from .filters import FILTERS, Filters, align_filters, invalidate, kept
 from .shift import shift, split_temperature
 from .threefry import unsigned_shift
 
@@ -196,10 +197,15 @@ def _check_draws(rows: Rows, draws: Array) -> None:
         )
 
 
+_WORD = Operand("row", "int32")
 DRAW = Operation(
     "draw",
     draw,
     {"draws": Result("count", "index")},
-    flags=("count", "top_k_bound"),
+    operands={
+        "count": FLAG,
+        **dict.fromkeys(("seed_low", "seed_high", "step_low", "step_high", "row_number"), _WORD),
+        **FILTERS,
+    },
     whole_rows=True,
 )

@@ -15,12 +15,14 @@ are 0, whatever it holds. Any other label that is no class makes its row NaN.
 from __future__ import annotations
 
 from math import inf
+from typing import NamedTuple
 
-from .._core.alignment import cast, row_shape
+from .._core.dtypes import cast
 from .._core.errors import either, known_finite, may_hold
-from .._core.operation import PER_ROW, Operation, Result
+from .._core.operation import FLAG, PER_ROW, Operand, Operation, Result, saved_columns
 from .._core.protocols import Backend, Rows
 from .._core.types import Array, Arrays, Names
+from .labels import INVALID_LABEL, LABELS, SKIP, canonical_labels, differs
 from .shift import (
     constant_at,
     finite_part,
@@ -34,9 +36,20 @@ from .shift import (
     sum_exp_minus_1,
     unpack,
 )
-from .softmax import GRADIENTS, log_prob_pullback
+from .softmax import GRADIENTS, SCORE_STATS, log_prob_pullback
 
-SKIP, INVALID_LABEL = -1, -2
+TARGETS = Operand("entry", "real")
+
+
+class _Row(NamedTuple):
+    """What every score is made from."""
+
+    shifted: Array
+    exps: Array
+    sum_exp_m1: Array
+    log_total: Array
+    at_label: Array
+    """z at the label."""
 
 
 def score(
@@ -48,47 +61,26 @@ def score(
     targets: Array | None = None,
     class_weight: Array | None = None,
 ) -> Arrays:
-    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
-    results: Arrays = {}
+    backend, xp = rows.backend, rows.backend.xp
     skipped = invalid = None
+    results: Arrays = {}
     if labels is not None:
         labels = canonical_labels(rows, labels, differs(backend, labels, ignore_index))
         skipped, invalid = labels == SKIP, labels == INVALID_LABEL
     if targets is not None:
-        targets = cast(backend, targets, backend.dtypes.compute(rows.x.dtype))
-        if skipped is not None and may_hold(backend, skipped):
-            targets = xp.where(skipped, 0.0, targets)
-        weights = targets if class_weight is None else targets * class_weight
-        results = _describe_targets(rows, want, targets, weights)
+        weights, results = _weigh_targets(rows, want, targets, class_weight, skipped)
         skipped = either(skipped, (results["target_sum"] == 0) & (results["target_min"] == 0))
 
     shifted, row_max = shift(rows, skipped=skipped, invalid=invalid, moving_max="logsumexp" in want)
-    exps, at_label = xp.exp(shifted), xp.zeros_like(row_max)
-    if labels is not None and "log_prob" in want:
-        at_label = backend.reduce.pick(shifted, xp.where(labels < 0, 0, labels), axis)
-    if "log_prob" in want and "entropy" not in want and not backend.is_concrete_on_cpu(exps):
-        # One sum is enough: only a row that is confident in its label has a small loss to keep.
-        chosen = backend.reduce.positions(exps, axis) == labels
-        others = backend.reduce.sum(xp.where(chosen, 0.0, exps), axis)
-        sum_exp_m1 = xp.where(row_max == -inf, 0 * others, others + (xp.exp(at_label) - 1))
-    else:
-        sum_exp_m1 = sum_exp_minus_1(rows, exps)
-    log_total = xp.log1p(sum_exp_m1)
-
-    scores = {"log_prob": at_label - log_total, "logsumexp": row_max + log_total}
+    row = _sum_row(rows, want, shifted, row_max, labels)
+    scores = {"log_prob": row.at_label - row.log_total, "logsumexp": row_max + row.log_total}
     if "entropy" in want:
-        moment = backend.reduce.sum(exps * finite_part(rows, shifted), axis)
-        scores["mean_shifted"] = moment / (1 + sum_exp_m1)
-        scores["entropy"] = log_total - scores["mean_shifted"]
+        scores.update(_entropy(rows, row))
     if "mean_log_prob" in want:
-        live = xp.astype(live_logits(rows) != -inf, shifted.dtype)
-        count = backend.reduce.sum(live, axis)
-        share = 1 / xp.where(count == 0, 1.0, count)
-        even = live * share if class_weight is None else live * share * class_weight
-        scores.update(_weighted_log_prob(rows, want, "mean", shifted, log_total, even, share))
+        scores.update(_mean_log_prob(rows, want, row, class_weight))
     if "target_log_prob" in want:
-        share = xp.ones_like(log_total)
-        scores.update(_weighted_log_prob(rows, want, "target", shifted, log_total, weights, share))
+        share = xp.ones_like(row.log_total)
+        scores.update(_weighted_log_prob(rows, want, "target", row, weights, share))
 
     def unless_skipped(values: Array) -> Array:
         return values if skipped is None else xp.where(skipped, 0.0, values)
@@ -97,12 +89,20 @@ def score(
         if name in scores:
             results[name] = unless_skipped(constant_at(backend, -inf, scores[name]))
     if "stats" in want:
-        results["stats"] = pack_stats(rows, row_max, *map(unless_skipped, (sum_exp_m1, at_label)))
+        sum_exp_m1, at_label = unless_skipped(row.sum_exp_m1), unless_skipped(row.at_label)
+        results["stats"] = pack_stats(rows, row_max, sum_exp_m1, at_label)
     return results
 
 
-def _describe_targets(rows: Rows, want: Names, targets: Array, weights: Array) -> Arrays:
+def _weigh_targets(
+    rows: Rows, want: Names, targets: Array, class_weight: Array | None, skipped: Array | None
+) -> tuple[Array, Arrays]:
+    """c t, and what shows whether t are probabilities: their sum, and their least if negative."""
     backend, xp = rows.backend, rows.backend.xp
+    targets = cast(backend, targets, backend.dtypes.compute(rows.x.dtype))
+    if skipped is not None and may_hold(backend, skipped):
+        targets = xp.where(skipped, 0.0, targets)
+    weights = targets if class_weight is None else targets * class_weight
     total = backend.reduce.sum(targets, rows.axis)
     least = xp.zeros_like(total)
     if targets.shape[rows.axis]:
@@ -110,28 +110,52 @@ def _describe_targets(rows: Rows, want: Names, targets: Array, weights: Array) -
     results = {"target_sum": total, "target_min": least}
     if "target_weight" in want:
         results["target_weight"] = backend.reduce.sum(weights, rows.axis)
-    return results
+    return weights, results
+
+
+def _sum_row(rows: Rows, want: Names, shifted: Array, row_max: Array, labels: Array | None) -> _Row:
+    backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
+    exps, at_label = xp.exp(shifted), xp.zeros_like(row_max)
+    if labels is not None and "log_prob" in want:
+        at_label = backend.reduce.pick(shifted, xp.where(labels < 0, 0, labels), axis)
+    if "log_prob" in want and "entropy" not in want and not backend.is_concrete_on_cpu(exps):
+        # A loss is small only if the label is the maximum. So leaving the label out of the sum is
+        # as accurate as `sum_exp_minus_1`, which would take two sums here.
+        chosen = backend.reduce.positions(exps, axis) == labels
+        others = backend.reduce.sum(xp.where(chosen, 0.0, exps), axis)
+        sum_exp_m1 = xp.where(row_max == -inf, 0 * others, others + (xp.exp(at_label) - 1))
+    else:
+        sum_exp_m1 = sum_exp_minus_1(rows, exps)
+    return _Row(shifted, exps, sum_exp_m1, xp.log1p(sum_exp_m1), at_label)
+
+
+def _entropy(rows: Rows, row: _Row) -> Arrays:
+    moment = rows.backend.reduce.sum(row.exps * finite_part(rows, row.shifted), rows.axis)
+    mean_shifted = moment / (1 + row.sum_exp_m1)
+    return {"mean_shifted": mean_shifted, "entropy": row.log_total - mean_shifted}
+
+
+def _mean_log_prob(rows: Rows, want: Names, row: _Row, class_weight: Array | None) -> Arrays:
+    xp = rows.backend.xp
+    live = xp.astype(live_logits(rows) != -inf, row.shifted.dtype)
+    count = rows.backend.reduce.sum(live, rows.axis)
+    share = 1 / xp.where(count == 0, 1.0, count)
+    weights = live * share if class_weight is None else live * share * class_weight
+    return _weighted_log_prob(rows, want, "mean", row, weights, share)
 
 
 def _weighted_log_prob(
-    rows: Rows,
-    want: Names,
-    name: str,
-    shifted: Array,
-    log_total: Array,
-    weights: Array,
-    share: Array,
+    rows: Rows, want: Names, name: str, row: _Row, weights: Array, share: Array
 ) -> Arrays:
-    """sum(w log p), and for its gradient `share` and the sums of w off and on the maxima."""
-    backend, xp = rows.backend, rows.backend.xp
-    log_p = shifted - log_total
-    product = (
-        weights * log_p if known_finite(backend, log_p) else mul_no_nan(backend, weights, log_p)
+    """sum(w log p). For its gradient: `share`, and the sums of w off and on the maxima."""
+    backend, xp, log_p = rows.backend, rows.backend.xp, row.shifted - row.log_total
+    finite = known_finite(backend, log_p)
+    total = backend.reduce.sum(
+        weights * log_p if finite else mul_no_nan(backend, weights, log_p), rows.axis
     )
-    total = backend.reduce.sum(product, rows.axis)
     results = {name + "_log_prob": total}
     if name + "_stats" in want:
-        top = shifted == 0
+        top = row.shifted == 0
         sums = [xp.where(top, 0.0, weights), xp.where(top, weights, 0.0)]
         stats = pack(rows, share, *[backend.reduce.sum(part, rows.axis) for part in sums])
         results[name + "_stats"] = xp.where(total == -inf, 0.0, stats)
@@ -143,25 +167,6 @@ def mul_no_nan(backend: Backend, weight: Array, value: Array) -> Array:
     xp, infinite = backend.xp, backend.xp.isinf(value)
     product = weight * xp.where(infinite, 0.0, value)
     return xp.where(infinite & (weight > 0), backend.stop_gradient(value), product)
-
-
-def differs(backend: Backend, integers: Array, number: int) -> Array:
-    """`integers != number`, for a number that their dtype may not hold."""
-    xp, dtype = backend.xp, backend.dtypes.index(integers)
-    most = 2**63 if dtype == xp.int64 else 2**31
-    if not (-most if backend.dtypes.is_signed(integers.dtype) else 0) <= number < most:
-        return xp.ones_like(integers, dtype=xp.bool)
-    return cast(backend, integers, dtype) != number
-
-
-def canonical_labels(rows: Rows, labels: Array, active: Array) -> Array:
-    """A class, `INVALID_LABEL`, or `SKIP` outside `active`, for every row."""
-    backend, xp = rows.backend, rows.backend.xp
-    labels = cast(backend, labels, backend.dtypes.index(labels))
-    outside = (labels < 0) | (labels >= rows.x.shape[rows.axis])
-    labels = xp.where(active, xp.where(outside, INVALID_LABEL, labels), SKIP)
-    shape = row_shape(rows.x.shape, (rows.axis,))
-    return labels if tuple(labels.shape) == shape else xp.broadcast_to(labels, shape)
 
 
 def score_grad(
@@ -217,32 +222,7 @@ def score_grad(
     return logit_gradients(rows, want, row_max, shifted, grad_shifted)
 
 
-def label_loss(rows: Rows, want: Names, *, labels: Array, ignore_index: int, mean: bool) -> Arrays:
-    """Minus the sum or mean of `log_prob`, for labels of the batch shape.
-
-    As one operation it spares an eager call the small steps that would take most of its time.
-    """
-    backend, xp = rows.backend, rows.backend.xp
-    labels = xp.expand_dims(labels, axis=rows.axis)
-    scores = ("log_prob", "stats") if "stats" in want else ()
-    results = backend.apply(SCORE, rows, scores, labels=labels, ignore_index=ignore_index)
-    total = backend.reduce.total(results["log_prob"])
-    count = xp.ones_like(total)
-    if mean:
-        active = xp.astype(differs(backend, labels, ignore_index), total.dtype)
-        count = xp.maximum(backend.reduce.total(active), count)
-    return {**results, "loss": 0 - total / count, "factor": -1 / count}
-
-
-def label_loss_grad(
-    rows: Rows, want: Names, *, labels: Array, stats: Array, factor: Array, grad_loss: Array
-) -> Arrays:
-    labels = rows.backend.xp.expand_dims(labels, axis=rows.axis)
-    g = grad_loss * factor
-    return rows.backend.apply(SCORE_GRAD, rows, want, stats=stats, labels=labels, grad_log_prob=g)
-
-
-_STATS = Result(3, saved_for="any")
+_WEIGHT_STATS = saved_columns("share", "rest", "top")
 SCORE_GRAD = Operation("score_grad", score_grad, GRADIENTS)
 SCORE = Operation(
     "score",
@@ -251,19 +231,16 @@ SCORE = Operation(
         **dict.fromkeys(("log_prob", "logsumexp", "entropy"), PER_ROW),
         **dict.fromkeys(("mean_log_prob", "target_log_prob"), PER_ROW),
         **dict.fromkeys(("target_sum", "target_weight", "target_min"), PER_ROW),
-        "stats": _STATS,
+        "stats": SCORE_STATS,
         "mean_shifted": Result(1, saved_for="entropy"),
-        "mean_stats": Result(3, saved_for="mean_log_prob"),
-        "target_stats": Result(3, saved_for="target_log_prob"),
+        "mean_stats": _WEIGHT_STATS._replace(saved_for="mean_log_prob"),
+        "target_stats": _WEIGHT_STATS._replace(saved_for="target_log_prob"),
     },
-    flags=("ignore_index",),
+    operands={
+        "labels": LABELS,
+        "ignore_index": FLAG,
+        "targets": TARGETS,
+        "class_weight": Operand("class"),
+    },
     gradients=[SCORE_GRAD],
-)
-LABEL_LOSS = Operation(
-    "label_loss",
-    label_loss,
-    {"loss": Result(None), "factor": Result(None, saved_for="any"), "stats": _STATS},
-    flags=("ignore_index", "mean"),
-    gradients=[Operation("label_loss_grad", label_loss_grad, GRADIENTS, rowwise=False)],
-    rowwise=False,
 )

@@ -7,7 +7,7 @@ every sum over its row is NaN.
 
 from math import inf, nan
 
-from .._core.alignment import cast, limits
+from .._core.dtypes import cast, limits
 from .._core.errors import may_hold
 from .._core.protocols import Backend, Rows
 from .._core.types import Array
@@ -96,7 +96,7 @@ def shift(
     if not differentiating or x.shape[rows.axis] == 0:
         return shift_by(rows, x, row_max), row_max
     shifted, pivot = _stable_gradient(rows, x, row_max, anchor)
-    return shifted, _moving_maximum(rows, x, row_max, pivot) if moving_max else row_max
+    return shifted, moving_maximum(rows, x, row_max, pivot) if moving_max else row_max
 
 
 def _stable_gradient(
@@ -121,7 +121,7 @@ def _stable_gradient(
     return xp.where(dead, -inf, moved), pivot
 
 
-def _moving_maximum(rows: Rows, x: Array, row_max: Array, pivot: Array) -> Array:
+def moving_maximum(rows: Rows, x: Array, row_max: Array, pivot: Array) -> Array:
     """In a row with +inf it is the mean of those entries, which share its gradient."""
     backend, xp, infinite = rows.backend, rows.backend.xp, row_max == inf
     if not may_hold(backend, infinite):

@@ -2,9 +2,9 @@
 
 from math import inf
 
-from .._core.alignment import cast
+from .._core.dtypes import cast
 from .._core.errors import known_finite, may_hold
-from .._core.operation import LIKE_X, PER_ROW, Operation, Result
+from .._core.operation import LIKE_X, PER_ROW, Operation, Result, saved_columns
 from .._core.protocols import Rows
 from .._core.types import Array, Arrays, Names, Operands
 from .shift import (
@@ -69,7 +69,7 @@ def softmax_output_grad(rows: Rows, want: Names, *, stats: Array, grad_output: A
 
 
 def _softmax_pullback(rows: Rows, p: Array, row_max: Array, g: Array) -> Array:
-    """A constant added to g changes nothing. With g = 0 at a confident maximum, none cancels."""
+    """p (g - sum(p g)). That cancels at a confident maximum, so first shift g to be 0 there."""
     backend, xp = rows.backend, rows.backend.xp
     saturated = is_saturated(rows, row_max)
     if may_hold(backend, saturated) or not known_finite(backend, g):
@@ -134,6 +134,8 @@ def _is_unrounded(operands: Operands, requires_grad: Names) -> bool:
     return bool(operands["x"].dtype.itemsize >= 4)
 
 
+STATS = saved_columns("row_max", "sum_exp_m1")
+SCORE_STATS = saved_columns("row_max", "sum_exp_m1", "at_label")
 GRADIENTS = {"grad_x": LIKE_X, "grad_temperature": PER_ROW}
 _FROM_OUTPUT = Operation(
     "softmax_output_grad",
@@ -144,7 +146,7 @@ _FROM_OUTPUT = Operation(
 )
 _SOFTMAX_GRADS = [_FROM_OUTPUT, Operation("softmax_grad", softmax_grad, GRADIENTS)]
 LOG_SOFTMAX_GRAD = Operation("log_softmax_grad", log_softmax_grad, GRADIENTS)
-_ROUNDED = {"output": LIKE_X, "stats": Result(2, saved_for="any")}
+_ROUNDED = {"output": LIKE_X, "stats": STATS}
 _WIDE = _ROUNDED | {"output": Result("x")}  # Half precision gives float32.
 
 SOFTMAX = Operation("softmax", softmax, _ROUNDED, gradients=_SOFTMAX_GRADS)
@@ -156,7 +158,7 @@ WIDE_LOG_SOFTMAX = Operation(
 LOGSUMEXP = Operation(
     "logsumexp",
     logsumexp,
-    {"logsumexp": PER_ROW, "stats": Result(3, saved_for="any")},
+    {"logsumexp": PER_ROW, "stats": SCORE_STATS},
     kernel="score",
     gradients=[
         Operation("logsumexp_grad", logsumexp_grad, {"grad_x": LIKE_X}, kernel="score_grad")

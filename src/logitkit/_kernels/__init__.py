@@ -1,7 +1,7 @@
 """Faster row operations. A kernel fills arrays that it is given, and knows no public option."""
 
-from collections.abc import Container
-from typing import Protocol
+from collections.abc import Callable, Container
+from typing import Any, Protocol
 
 from .._core.types import Operands
 
@@ -18,5 +18,16 @@ class Launcher(Protocol):
     def kernels(self) -> Container[str]:
         """The `Operation.kernel` of each operation that it computes."""
 
-    def launch(self, kernel: str, axis: int, slots: Operands, /) -> None:
-        """`slots` holds the operands, and an empty array for each result that is wanted."""
+    @property
+    def within(self) -> Callable[[Any, float, float], bool] | None:
+        """`within(array, least, most)`, for kernels that need settings cast and checked for them.
+
+        None if they take any real dtype, and themselves make a row NaN for a value out of range.
+        """
+
+    def launch(self, kernel: str, axis: int, slots: Operands, /) -> bool | None:
+        """`slots` holds the operands, and an empty array for each result that is wanted.
+
+        An array has the logits' rank, or lacks the `missing_axes` of its extent. Returns True if
+        the kernel met what may be a bad value, and can say so without waiting for a device.
+        """

@@ -27,18 +27,12 @@ except ImportError as error:
         )
 
 
-class CpuLauncher:
-    kernels = frozenset(
-        (
-            *("softmax", "softmax_grad", "softmax_output_grad", "log_softmax", "log_softmax_grad"),
-            *("score", "score_grad", "label_loss", "label_loss_grad", "kl", "kl_grad"),
-            *("weighted_logsumexp", "weighted_logsumexp_grad", "binary_loss", "binary_loss_grad"),
-            *("keep_mask", "filter", "draw", "top_k", "penalise", "pick", "pick_grad"),
-        )
-    )
+KERNELS: frozenset[str] = frozenset(() if native is None else native.kernels())
 
+
+class CpuLauncher:
     def __init__(self) -> None:
-        self.launch = native.launch
+        self.kernels, self.launch, self.within = KERNELS, native.launch, native.within
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._core.alignment import as_array
+from .._core.dtypes import as_array
 from .._core.protocols import Backend, Rows
 from .._core.types import Operands
 from .._definitions import filters as definition

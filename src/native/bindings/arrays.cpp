@@ -1,5 +1,6 @@
 #include "bindings/arrays.h"
 
+#include <algorithm>
 #include <atomic>
 #include <iterator>
 
@@ -35,7 +36,7 @@ struct Torch {
 };
 std::atomic<const Torch*> torch{nullptr};
 struct {
-  nb::handle array_struct, dtype, shape, stride, data_ptr;
+  nb::handle array_struct, dtype, shape, stride, data_ptr, storage_offset;
 } names;
 
 [[noreturn]] void refuse_dtype() { throw nb::type_error("the kernels do not take this dtype"); }
@@ -60,9 +61,15 @@ void describe_tensor(const Torch& torch, nb::handle object, Array& array) {
   if (rank < 0) throw nb::python_error();
   if (rank > most_axes) throw nb::value_error("a tensor has more than 64 axes");
   array.rank = int(rank);
-  if (rank == 0) return;
-  read_integers(shape, array.rank, 1, array.shape);
-  read_integers(object.attr(names.stride)(), array.rank, size_of(array.type), array.strides);
+  if (rank) {
+    read_integers(shape, array.rank, 1, array.shape);
+    read_integers(object.attr(names.stride)(), array.rank, size_of(array.type), array.strides);
+  }
+  // Freed storage starts at address 0. Asking for the offset takes time, so only low addresses do.
+  uintptr_t address = reinterpret_cast<uintptr_t>(array.data);
+  if (uint64_t(address) >> 44 || std::count(array.shape, array.shape + rank, 0)) return;
+  if (address == nb::cast<uintptr_t>(object.attr(names.storage_offset)()) * size_of(array.type))
+    throw nb::value_error("a tensor's storage has been freed");
 }
 
 }  // namespace
@@ -105,8 +112,8 @@ void ArrayReader::describe_numpy(nb::handle object, bool to_write) {
 
 void intern_attribute_names() {
   auto intern = PyUnicode_InternFromString;
-  names = {intern("__array_struct__"), intern("dtype"), intern("shape"), intern("stride"),
-           intern("data_ptr")};
+  names = {intern("__array_struct__"), intern("dtype"),    intern("shape"),
+           intern("stride"),           intern("data_ptr"), intern("storage_offset")};
 }
 
 void accept_tensors(nb::handle tensor_type, nb::tuple given, nb::handle thread_count) {

@@ -21,7 +21,7 @@ class ArrayReader {
 
   bool was_tensor_ = false;
   int held_count_ = 0;
-  PyObject* held_[SlotCount + 1];
+  PyObject* held_[most_slots + 1];
   Array array_;
 };
 

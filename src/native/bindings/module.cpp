@@ -18,19 +18,13 @@ namespace {
 // Below this cost, handing over the GIL takes longer than the work.
 constexpr int64_t brief = 16384;
 
-PyObject* slot_names[SlotCount];  // Interned, so that a literal is found by its address.
+PyObject* name_of_x;
 
 std::string_view text_of(nb::handle object) {
   Py_ssize_t size;
   const char* text = PyUnicode_AsUTF8AndSize(object.ptr(), &size);
   if (!text) throw nb::python_error();
   return {text, size_t(size)};
-}
-
-Slot slot_named(nb::handle name, bool may_be_unknown) {
-  PyObject** found = std::find(slot_names, slot_names + SlotCount, name.ptr());
-  if (found < slot_names + SlotCount) return Slot(found - slot_names);
-  return find_slot(text_of(name), may_be_unknown);
 }
 
 // Lets other Python threads run while it lives.
@@ -53,34 +47,37 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-void execute(Call& call, bool tensors) {
+bool execute(Call& call, bool tensors) {
   Threads threads = {1, tensors, nullptr};
   if (call.cost() < brief) return call.execute(threads);
   if (call.can_use_threads())
     threads.count = std::max(1, tensors ? tensor_thread_count() : default_thread_count());
   std::optional<Interrupt> interrupt;
+  bool suspect;
   {
     WithoutGil released;
     if (call.can_run_long()) {
       threads.interrupt = &interrupt.emplace(WithoutGil::check_signals, &released);
       threads.openmp = false;  // A thread that waits for OpenMP's cannot watch for signals.
     }
-    call.execute(threads);
+    suspect = call.execute(threads);
   }
   if (interrupt && interrupt->raised()) throw nb::python_error();
+  return suspect;
 }
 
-void launch(nb::handle kernel, int64_t axis, nb::dict given) {
-  nb::handle x = PyDict_GetItem(given.ptr(), slot_names[X]);
+bool launch(nb::handle kernel, int64_t axis, nb::dict given) {
+  nb::handle x = PyDict_GetItem(given.ptr(), name_of_x);
   if (!x || x.is_none()) throw nb::value_error("the kernel's x is missing");
   ArrayReader reader;
-  Call call(find_kernel(text_of(kernel)), reader.describe(x, false), axis);
+  FoundKernel found = find_kernel(text_of(kernel));
+  Call call(found, reader.describe(x, false), axis);
   bool tensors = reader.was_tensor();
   for (auto [name, value] : given) {
     if (value.is_none()) continue;
     bool integer = PyLong_Check(value.ptr());
-    Slot slot = slot_named(name, integer);
-    if (slot == X || slot == SlotCount) continue;
+    Slot slot = find_slot(found.family, text_of(name), integer);
+    if (slot == X || slot == no_slot) continue;
     if (integer) {
       long long number = PyLong_AsLongLong(value.ptr());
       if (number == -1 && PyErr_Occurred()) throw nb::python_error();
@@ -88,13 +85,13 @@ void launch(nb::handle kernel, int64_t axis, nb::dict given) {
     } else if (PyFloat_Check(value.ptr())) {
       call.bind(slot, PyFloat_AsDouble(value.ptr()));
     } else {
-      bool result = slot_info[slot].role == Role::result;
+      bool result = found.family.slots[slot].role == Role::result;
       const Array& array = reader.describe(value, result);
       call.bind(slot, array);
       if (result && reader.was_tensor()) advise_huge_pages(array.data, array.bytes());
     }
   }
-  execute(call, tensors);
+  return execute(call, tensors);
 }
 
 }  // namespace
@@ -102,11 +99,23 @@ void launch(nb::handle kernel, int64_t axis, nb::dict given) {
 NB_MODULE(_native, module) {
   instruction_set();  // Refuses to load if this CPU can run none of the kernels.
   intern_attribute_names();
-  for (int slot = 0; slot < SlotCount; slot++)
-    slot_names[slot] = PyUnicode_InternFromString(slot_info[slot].name);
+  name_of_x = PyUnicode_InternFromString("x");
 
-  module.def("launch", launch,
-             "launch(kernel, axis, slots): fill the results among `slots`. None is absent.");
+  module.def(
+      "launch", launch,
+      "launch(kernel, axis, slots): fill the results among `slots`, in which None is absent. "
+      "Returns whether a row may hold a bad value.");
+  module.def("within", [](nb::handle array, double least, double most) {
+    ArrayReader reader;
+    return all_within(reader.describe(array, false), least, most);
+  });
+  module.def("kernels", [] {
+    nb::list names;
+    for (const Family* family : instruction_set().families) {
+      for (int i = 0; i < family->size; i++) names.append(family->kernels[i].name);
+    }
+    return names;
+  });
   module.def("accept_tensors", accept_tensors);
   module.def("xla_handler",
              [] { return nb::steal(PyCapsule_New(xla_handler(), nullptr, nullptr)); });

@@ -161,17 +161,18 @@ void execute(const ffi::CallFrame& frame) {
       static_cast<const ffi::Scalar*>(attribute(attributes, "axis", ffi::scalar_attribute));
   require(type_of(axis->dtype) == Type::i64, "axis must be an int64");
 
-  const ffi::Buffer* buffers[SlotCount] = {};
+  FoundKernel found = find_kernel(kernel);
+  const ffi::Buffer* buffers[most_slots] = {};
   Slots results = 0;
   for (const ffi::Buffers* list : {&frame.arguments, &frame.results}) {
     for (int64_t i = 0; i < list->size; i++) {
       require(!names.empty(), "slots must name every buffer");
       size_t comma = std::min(names.find(','), names.size());
-      Slot slot = find_slot(names.substr(0, comma), false);
+      Slot slot = find_slot(found.family, names.substr(0, comma), false);
       names.remove_prefix(std::min(comma + 1, names.size()));
       bool result = list == &frame.results;
       require(list->types[i] == ffi::buffer && !buffers[slot], "each slot takes one buffer");
-      require(slot_info[slot].role != (result ? Role::operand : Role::result),
+      require(found.family.slots[slot].role != (result ? Role::operand : Role::result),
               "slots must name the arguments, and then the results");
       buffers[slot] = list->buffers[i];
       results |= Slots(result) << slot;
@@ -180,18 +181,18 @@ void execute(const ffi::CallFrame& frame) {
   require(names.empty() && buffers[X], "slots must name x, and nothing but the buffers");
 
   Array array;
-  Call call(find_kernel(kernel), describe(*buffers[X], array), *static_cast<int64_t*>(axis->value));
-  for (int slot = X + 1; slot < SlotCount; slot++) {
+  Call call(found, describe(*buffers[X], array), *static_cast<int64_t*>(axis->value));
+  for (int slot = X + 1; slot < most_slots; slot++) {
     if (!buffers[slot]) continue;
-    call.bind(Slot(slot), describe(*buffers[slot], array));
+    call.bind(slot, describe(*buffers[slot], array));
     if (results >> slot & 1) advise_huge_pages(array.data, array.bytes());
   }
   for (int64_t i = 0; i < attributes.size; i++) {
     if (attributes.types[i] != ffi::scalar_attribute) continue;
     auto* scalar = static_cast<const ffi::Scalar*>(attributes.values[i]);
     Type type = type_of(scalar->dtype);
-    Slot slot = find_slot(text_of(attributes.names[i]), type >= Type::boolean);
-    if (slot == SlotCount) continue;
+    Slot slot = find_slot(found.family, text_of(attributes.names[i]), type >= Type::boolean);
+    if (slot == no_slot) continue;
     if (type == Type::i64) call.bind(slot, *static_cast<int64_t*>(scalar->value));
     else if (type == Type::f64) call.bind(slot, *static_cast<double*>(scalar->value));
     else if (type == Type::boolean) call.bind(slot, int64_t(*static_cast<bool*>(scalar->value)));

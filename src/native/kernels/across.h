@@ -147,7 +147,9 @@ struct Across : Rows<T, false> {
   }
 
   INLINE Entries logits(Slot slot) const { return logits_of(*this, slot); }
-  INLINE Entries output(Slot slot) const { return {operand_of(*this, slot), length, count}; }
+  INLINE Entries output(Slot slot, bool = false) const {
+    return {operand_of(*this, slot), length, count};
+  }
   // `otherwise` is 0 or 1.
   INLINE Entries input(Slot slot, T otherwise = 0) const {
     static T constants[] = {0, 1};

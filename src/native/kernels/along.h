@@ -5,15 +5,11 @@
 
 namespace {
 
-// Whether a slot may be either half precision or float, whichever the logits are. Other slots are
-// fast only in the logits' own type or in the compute type.
-constexpr bool mixes_types(Slot slot) { return slot == Q || slot == GradQ; }
-
 // Memory that a row may use.
 template <class T>
 struct Spare {
-  T* row;               // Room for the whole row, or null.
-  Vec<T> constants[4];  // What operands that are the same all along the row are read from.
+  T* row;                        // Room for the whole row, or null.
+  Vec<T> constants[most_slots];  // What operands that are the same all along the row are read from.
 };
 
 // S is how adjacent logits are stored, or void for any type and spacing.
@@ -108,23 +104,21 @@ struct Along : Rows<T, true> {
     return dense && has(run, Output) && run.operands[Output].type == type_of<T>;
   }
 
-  INLINE Entries output(Slot slot) const {
-    if (!this->has(slot)) return {nullptr, 0, 0, type_of<T>, mixes_types(slot)};
+  // `mixed` is for a slot that holds logits.
+  INLINE Entries output(Slot slot, bool mixed = false) const {
+    if (!this->has(slot)) return {nullptr, 0, 0, type_of<T>, mixed};
     const Operand& operand = run.operands[slot];
-    return {this->address(slot), operand.step, operand.row_step, operand.type, mixes_types(slot)};
+    return {this->address(slot), operand.step, operand.row_step, operand.type, mixed};
   }
   INLINE Entries input(Slot slot, T otherwise = 0) const {
     Entries entries = output(slot);
     if (entries.step) return entries;
-    Vec<T>& constant = spare->constants[slot == ClassWeight ? 1
-                                        : slot == Weights   ? 2
-                                        : slot == Targets   ? 3
-                                                            : 0];
+    Vec<T>& constant = spare->constants[slot];
     constant = this->has(slot) ? this->get(slot) : splat(otherwise);
     return {reinterpret_cast<char*>(&constant), 0, 0, type_of<T>, entries.mixed};
   }
   INLINE Logits logits(Slot slot) const {
-    Entries entries = output(slot);
+    Entries entries = output(slot, slot != X);
     if (slot != X) return {entries, x.where, x.where_step};
     if constexpr (dense) entries.step = sizeof(S);
     if (!this->has(Where)) return {entries, nullptr, 0};

@@ -8,7 +8,15 @@
 
 namespace {
 
+SLOT(SeedLow, "seed_low", row, integers, operand);
+SLOT(SeedHigh, "seed_high", row, integers, operand);
+SLOT(StepLow, "step_low", row, integers, operand);
+SLOT(StepHigh, "step_high", row, integers, operand);
+SLOT(RowNumber, "row_number", row, integers, operand);
+SLOT(Draws, "draws", list, integers, result);
+
 constexpr int64_t no_draw = INT32_MIN;
+constexpr int draw_cost = 512;  // A draw takes as long as a pass over so many entries.
 
 template <class W>
 struct Pair {
@@ -109,6 +117,7 @@ struct Draw {
         if (start != loaded) weigh_entries(cut, loaded = start, entries);
         drawn = start + entries.gumbel_max(draw_key, 1);
       }
+      row.run.tally->suspect |= drawn == no_draw;
       write_index(row.run.operands[Draws], row.address(Draws, number), drawn);
       if (RARELY((work += blocks.size + block_size) > 1 << 20)) {
         if (work = 0; interrupted(row.run.threads)) return false;

@@ -9,8 +9,14 @@
 
 namespace {
 
+SLOT(TopK, "top_k", row, integers, operand);
+SLOT(TopP, "top_p", row, reals, operand);
+SLOT(MinP, "min_p", row, reals, operand);
+SLOT(Keep, "keep", entry, flags, result);
+SLOT(Indices, "indices", ranking, integers, result);
+
 // Keeps a bound that was rounded to float32 from changing how many entries stay.
-constexpr double allowance = 0x1p-22;
+constexpr double mass_rtol = 0x1p-22;
 
 // The random stream is defined on blocks of this size.
 constexpr int block_size = 256;
@@ -65,7 +71,7 @@ struct FilteredRow {
       : row(row), memory(memory), shift(Vec<T>{}, row.scale()) {
     if (filters.top_k <= 0 || filters.top_k >= row.length) filters.top_k = 0;
     filtered = filters.top_k || filters.top_p < 1 || filters.min_p > 0;
-    if (filters.min_p > 0) least_z = T(__builtin_log(filters.min_p) - allowance);
+    if (filters.min_p > 0) least_z = T(__builtin_log(filters.min_p) - mass_rtol);
     find_maxima();
     shift = Shift<T>(splat(row_max), shift.scale);
     has_nan |= shift.scale[0] != shift.scale[0];
@@ -144,7 +150,7 @@ struct FilteredRow {
     size = collect(boundary.floor, true);
     for (int64_t tie = 0; tie < boundary.ties; tie++) values[size++] = boundary.floor;
     Exp<T, true> exp(splat(row_max), shift.scale);
-    double target = top_p * (1 - allowance) * mass_of(values, size, exp);
+    double target = top_p * (1 - mass_rtol) * mass_of(values, size, exp);
     return select_prefix(values, spare, size, target, &exp);
   }
 
@@ -154,7 +160,7 @@ struct FilteredRow {
     // Entries lighter than this cannot together outweigh half of what may be left out.
     double light_z = __builtin_log((1 - top_p) * total / (2 * double(row.length) * exp.unit[0]));
     int64_t size = collect(T(row_max + light_z / shift.scale[0]), false);
-    return select_prefix(memory.values, memory.spare, size, top_p * (1 - allowance) * total, &exp);
+    return select_prefix(memory.values, memory.spare, size, top_p * (1 - mass_rtol) * total, &exp);
   }
 
   void cut_at(Boundary<T> boundary) {

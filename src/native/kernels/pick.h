@@ -4,9 +4,13 @@
 // NaN.
 #pragma once
 
-#include "kernels/softmax.h"
+#include "kernels/sum_exp.h"
+#include "kernels/tokens.h"
 
 namespace {
+
+SLOT(LogProbs, "log_probs", list, reals, result);
+SLOT(GradLogProbs, "grad_log_probs", list, reals, operand);
 
 // The token at one place in each row's list.
 template <class T>
@@ -56,6 +60,7 @@ struct Pick {
         rows.put(LogProbs, token == T(listed.ignored) ? 0 : shift(listed.logit) - log_total, place);
       }
     }
+    if (any<T>(invalid)) rows.suspect();
     row = {invalid ? not_a_number<T> : row.row_max, invalid ? not_a_number<T> : row.sum_exp_m1};
     SumExp<T>{counted ? row.row_max : -infinity<T>, counted ? row.sum_exp_m1 : 0}.put_stats(rows);
   }
@@ -76,34 +81,29 @@ struct PickGrad {
 
  private:
   template <class T>
-  struct Saved {
-    SumExp<T> row;
-    Exp<T> exp;
-    Vec<T> slope, ceiling, per_exp, at_top;
+  struct Saved : SavedRow<T> {
+    using SavedRow<T>::row, SavedRow<T>::exp, SavedRow<T>::p_top, SavedRow<T>::slope;
+    Vec<T> per_exp, at_top;
 
     template <class Rows>
-    OUTLINE explicit Saved(const Rows rows)
-        : row(SumExp<T>::from_stats(rows)),
-          exp(row.row_max, rows.scale()),
-          slope(exp.shift.saturated() ? 1 : exp.shift.scale),
-          ceiling(row.row_max == -infinity<T> ? row.row_max : infinity<T>) {
+    OUTLINE explicit Saved(const Rows rows) : SavedRow<T>(rows) {
       CompensatedSum<T> top = {}, rest = {};
       for (int64_t place = 0; place < rows.run.list_size; place++) {
-        Vec<T> x = Listed<T>(rows, place).logit, g = unless_still(x, rows.get(GradLogProbs, place));
+        Vec<T> x = Listed<T>(rows, place).logit,
+               g = unless_constant(x, rows.get(GradLogProbs, place));
         top.add(exp.shift(x) == 0 ? g : 0), rest.add(exp.shift(x) == 0 ? 0 : g);
       }
-      Vec<T> p_top = 1 / (1 + row.sum_exp_m1);
       per_exp = -(top.value() + rest.value()) * p_top / exp.unit;
       at_top = (top.value() * row.sum_exp_m1 - rest.value()) * p_top * slope;
     }
 
-    INLINE Mask<T> is_dead(Vec<T> x) const { return lesser(x, ceiling) == -infinity<T>; }
-    INLINE Vec<T> unless_still(Vec<T> x, Vec<T> g) const {
-      Mask<T> still = is_dead(x) | (exp.shift(x) == -infinity<T>) | exp.shift.saturated();
-      return still ? 0 : g;
+    // A log-probability of -inf, or one in a saturated row, passes no gradient.
+    INLINE Vec<T> unless_constant(Vec<T> x, Vec<T> g) const {
+      Mask<T> constant = this->is_dead(x) | (exp.shift(x) == -infinity<T>) | exp.shift.saturated();
+      return constant ? 0 : g;
     }
     INLINE Vec<T> gradient(Vec<T> x, Vec<T> g) const {
-      return is_dead(x) ? 0 : fma(exp(x), per_exp, g) * slope;
+      return this->unless_dead(x, fma(exp(x), per_exp, g) * slope);
     }
   };
 
@@ -134,7 +134,7 @@ struct PickGrad {
         return listed.tokens[lane] < 0 ? T(0) : T(*total(listed.tokens[lane], lane));
       });
       Mask<T> on_top = (saved.exp.shift(x) == saved.row.confident_z()) & ~saved.is_dead(x);
-      Vec<T> value = on_top ? saved.at_top : saved.gradient(x, saved.unless_still(x, g));
+      Vec<T> value = on_top ? saved.at_top : saved.gradient(x, saved.unless_constant(x, g));
       for (int lane = 0; lane < rows.count; lane++) {
         if (listed.tokens[lane] >= 0) rows.overwrite(GradX, lane, listed.tokens[lane], value[lane]);
       }

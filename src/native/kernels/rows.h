@@ -121,6 +121,9 @@ struct Rows {
     else scatter<T>(type, address(slot, index, lane), 0, splat(value), 1);
   }
 
+  // Says that a row may hold a bad value, which Python will then look for.
+  INLINE void suspect() const { __atomic_store_n(&run.tally->suspect, true, __ATOMIC_RELAXED); }
+
   // Whether the passes so far have given the whole rows' results, which may then be written.
   INLINE bool settled() const { return !RARELY(stage) || stage->settled(); }
   // The entries that the next pass visits.

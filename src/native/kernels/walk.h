@@ -11,16 +11,16 @@ constexpr int64_t longest_cached_across = 1024;
 
 // Whether Along can load and store whole vectors of every array.
 bool is_dense(const Run& run) {
-  constexpr Slots of_entries = slots<X, Where, Output, GradOutput, GradX, Targets, ClassWeight, Q,
-                                     GradQ, Weights, GradWeights>;
   Type own = run.operands[X].type, wide = own == Type::f64 ? own : Type::f32;
-  for (Slots left = run.present & of_entries; left; left &= left - 1) {
-    Slot slot = Slot(__builtin_ctzll(left));
+  for (Slots left = run.along_rows; left; left &= left - 1) {
+    Slot slot = __builtin_ctzll(left);
     const Operand& operand = run.operands[slot];
-    if (operand.step == 0 && slots<Where, GradOutput, Targets, ClassWeight, Weights> >> slot & 1)
-      continue;
-    bool mixed = mixes_types(slot) && wide == Type::f32 && operand.type <= Type::f32;
-    bool known = slot == Where || operand.type == own || operand.type == wide || mixed;
+    const SlotInfo& info = run.info[slot];
+    if (info.holds == Holds::flags && info.role == Role::result) continue;
+    bool is_logits = slot == X || info.holds == Holds::logits;
+    if (operand.step == 0 && info.role == Role::operand && !is_logits) continue;
+    bool mixed = info.holds == Holds::logits && wide == Type::f32 && operand.type <= Type::f32;
+    bool known = info.holds == Holds::flags || operand.type == own || operand.type == wide || mixed;
     if (!known || operand.step != size_of(operand.type)) return false;
   }
   return true;

@@ -7,22 +7,54 @@
 #include <new>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "runtime/float_mode.h"
 
 namespace {
 
 constexpr int64_t least_piece_cost = 32768;
-constexpr int64_t row_overhead = 24, draw_cost = 512, listed_cost = 16;
+constexpr int64_t row_overhead = 24, listed_cost = 16;
 constexpr int64_t widest_vector = 16, widest_panel = 128, longest_repeated_row = 64;
-
-[[noreturn]] void refuse(Slot slot, const char* reason) {
-  throw std::invalid_argument(std::string("the kernel's ") + slot_info[slot].name + " " + reason);
-}
 
 int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
+template <class T>
+bool all_within(const Array& array, const char* from, int axis, T least, T most) {
+  int64_t size = axis < array.rank ? array.shape[axis] : 1;
+  int64_t step = axis < array.rank ? array.strides[axis] : 0;
+  if (step == 0) size = std::min<int64_t>(size, 1);
+  int good = 1;
+  auto check = [&](int64_t offset) {
+    T value;
+    std::memcpy(&value, from + offset, sizeof value);
+    good &= (value >= least) & (value <= most);
+  };
+  int64_t at = 0;
+  if (axis + 1 < array.rank) {
+    for (; at < size; at++) good &= all_within(array, from + at * step, axis + 1, least, most);
+  } else if (step == sizeof(T)) {
+    for (; at + 16 <= size; at += 16) {  // A fixed count, which the compiler vectorises.
+      for (int i = 0; i < 16; i++) check((at + i) * sizeof(T));
+    }
+  }
+  for (; at < size; at++) check(at * step);
+  return good;
+}
+
 }  // namespace
+
+bool all_within(const Array& given, double least, double most) {
+  Array array;  // Without axes of size 1, so that the innermost loop is a long one.
+  array.rank = 0;
+  for (int axis = 0; axis < given.rank; axis++) {
+    if (given.shape[axis] == 1) continue;
+    array.shape[array.rank] = given.shape[axis], array.strides[array.rank++] = given.strides[axis];
+  }
+  if (given.type == Type::f64) return all_within<double>(array, given.data, 0, least, most);
+  if (given.type != Type::f32) throw std::invalid_argument("within takes float32 or float64");
+  return all_within<float>(array, given.data, 0, float(least), float(most));
+}
 
 int64_t Array::bytes() const {
   int64_t most = 0;
@@ -32,28 +64,35 @@ int64_t Array::bytes() const {
   return most;
 }
 
-Slot find_slot(std::string_view name, bool may_be_unknown) {
-  for (int slot = 0; slot < SlotCount && !name.empty(); slot++) {
-    if (name[0] == slot_info[slot].name[0] && name == slot_info[slot].name) return Slot(slot);
+Slot find_slot(const Family& family, std::string_view name, bool may_be_unknown) {
+  for (Slot slot = 0; slot < family.slot_count && !name.empty(); slot++) {
+    const char* known = family.slots[slot].name;
+    if (name[0] == known[0] && name == known) return slot;
   }
-  if (may_be_unknown) return SlotCount;
+  if (may_be_unknown) return no_slot;
   throw std::invalid_argument("there is no slot named " + std::string(name));
 }
 
-Call::Call(const Kernel& kernel, const Array& x, int64_t axis)
-    : kernel_(kernel),
+void Call::refuse(Slot slot, const char* reason) const {
+  throw std::invalid_argument(std::string("the kernel's ") + run_.info[slot].name + " " + reason);
+}
+
+Call::Call(FoundKernel found, const Array& x, int64_t axis)
+    : kernel_(found.kernel),
       float_type_(x.type == Type::f64 ? Type::f64 : Type::f32),
       axis_(int(axis)),
       rank_(x.rank - 1) {
+  run_.info = found.family.slots;
   if (axis < 0 || axis >= x.rank) refuse(X, "has no such axis");
-  run_.present = 0, run_.rows = 1, run_.length = x.shape[axis], run_.list_size = 0;
+  run_.present = run_.along_rows = 0, run_.rows = 1, run_.length = x.shape[axis],
+  run_.list_size = 0;
   if (run_.length < 1 || run_.length > INT32_MAX) refuse(X, "needs 1 to 2**31 - 1 entries a row");
   for (int at = 0; at < rank_; at++) run_.rows *= shape_[at] = x.shape[at + (at >= axis)];
   bind(X, x);
 }
 
 void Call::check_type(Slot slot, Type type) const {
-  const SlotInfo& info = slot_info[slot];
+  const SlotInfo& info = run_.info[slot];
   bool fits;
   if (info.holds == Holds::flags) {
     fits = type == Type::boolean;
@@ -70,43 +109,45 @@ void Call::check_type(Slot slot, Type type) const {
 }
 
 void Call::bind(Slot slot, const Array& array) {
-  const SlotInfo& info = slot_info[slot];
+  const SlotInfo& info = run_.info[slot];
   check_type(slot, array.type);
   if (info.extent == Extent::call) {
     if (std::count(array.shape, array.shape + array.rank, 1) != array.rank)
       refuse(slot, "must be one value");
     return add(slot, {array.data, 0, 0, array.type}, nullptr, 0);
   }
-  bool has_axis = array.rank == rank_ + 1;
-  if (!has_axis && array.rank != rank_ && array.rank != 0) refuse(slot, "has the wrong rank");
-  int64_t size = has_axis ? array.shape[axis_] : 1, wanted = 1;
-  switch (info.extent) {
-    case Extent::entry: wanted = size == 1 && info.role == Role::operand ? 1 : run_.length; break;
-    case Extent::three: wanted = 3; break;
-    case Extent::stats: wanted = kernel_.stats_size; break;
-    case Extent::list:
-      if (!(run_.present & slots<Draws, Indices, Tokens, LogProbs, GradLogProbs>))
-        run_.list_size = size;
-      wanted = slot == Indices ? std::min(run_.list_size, run_.length) : run_.list_size;
-      break;
-    default: break;
+  // The leading axes that it lacks, and whether it has the class axis. A vector of classes lies
+  // along that axis, and so lacks the axes after it too.
+  bool of_entries = info.extent == Extent::entry || info.extent == Extent::classes;
+  bool of_batch = !of_entries && array.rank == rank_;
+  int lacking = of_batch ? 0 : rank_ + 1 - array.rank;
+  if (info.extent == Extent::classes && array.rank == 1) lacking = axis_;
+  bool has_axis = !of_batch && lacking <= axis_;
+  if (lacking < 0 || (lacking && info.role != Role::operand)) refuse(slot, "has the wrong rank");
+  int64_t size = has_axis ? array.shape[axis_ - lacking] : 1, wanted = 1;
+  if (of_entries) {
+    wanted = size == 1 && info.role == Role::operand ? 1 : run_.length;
+  } else if (info.extent == Extent::list || info.extent == Extent::ranking) {
+    if (!std::exchange(has_list_, true)) run_.list_size = size;
+    wanted = info.extent == Extent::list ? run_.list_size : std::min(run_.list_size, run_.length);
+  } else if (info.extent != Extent::row) {
+    wanted = info.extent == Extent::stats ? kernel_.stats_size : info.columns;
   }
   if (size != wanted) refuse(slot, "has the wrong size on the axis");
-  int64_t step = size > 1 ? array.strides[axis_] : 0;
-  add(slot, {array.data, step, 0, array.type}, &array, has_axis ? axis_ : most_axes);
+  int64_t step = size > 1 ? array.strides[axis_ - lacking] : 0;
+  add(slot, {array.data, step, 0, array.type}, &array, of_batch ? most_axes : axis_, lacking);
 }
 
 void Call::bind(Slot slot, double number) {
-  const SlotInfo& info = slot_info[slot];
-  // Of the saved values, only `factor` can be a number, and only for a kernel that reads it.
-  bool only_read = info.role == Role::operand || (slot == Factor && kernel_.needs >> slot & 1);
-  if (info.holds != Holds::reals || !only_read) refuse(slot, "cannot be this number");
+  const SlotInfo& info = run_.info[slot];
+  if (info.holds != Holds::reals || info.role != Role::operand)
+    refuse(slot, "cannot be this number");
   numbers_[slot].real = number;
   add(slot, {reinterpret_cast<char*>(&numbers_[slot]), 0, 0, Type::f64}, nullptr, 0);
 }
 
 void Call::bind(Slot slot, int64_t number) {
-  const SlotInfo& info = slot_info[slot];
+  const SlotInfo& info = run_.info[slot];
   if (info.holds != Holds::integers) return bind(slot, double(number));
   if (info.role != Role::operand || info.extent == Extent::list) refuse(slot, "must be an array");
   numbers_[slot].integer = number;
@@ -114,22 +155,24 @@ void Call::bind(Slot slot, int64_t number) {
 }
 
 // With no array, every row has the same value.
-void Call::add(Slot slot, Operand operand, const Array* array, int axis) {
+void Call::add(Slot slot, Operand operand, const Array* array, int axis, int lacking) {
   if (has(run_, slot)) refuse(slot, "is given twice");
   for (int at = 0; at < rank_; at++) {
-    int own = at + (at >= axis);
-    int64_t size = array && array->rank ? array->shape[own] : 1;
-    if (size != shape_[at] && (size != 1 || (array && slot_info[slot].role == Role::result)))
+    int own = at + (at >= axis) - lacking;
+    int64_t size = array && 0 <= own && own < array->rank ? array->shape[own] : 1;
+    if (size != shape_[at] && (size != 1 || (array && run_.info[slot].role == Role::result)))
       refuse(slot, "does not fit the shape of x");
     strides_[at][bound_count_] = size == 1 ? 0 : array->strides[own];
   }
   run_.operands[slot] = operand;
   run_.present |= Slots(1) << slot;
+  Extent extent = run_.info[slot].extent;
+  run_.along_rows |= Slots(extent == Extent::entry || extent == Extent::classes) << slot;
   bound_[bound_count_++] = slot;
 }
 
 int64_t Call::cost() const {
-  int64_t each_listed = has(run_, Draws) ? draw_cost : listed_cost;
+  int64_t each_listed = kernel_.listed_cost ? kernel_.listed_cost : listed_cost;
   return run_.rows * repeats_ * (run_.length + row_overhead + run_.list_size * each_listed);
 }
 
@@ -139,7 +182,8 @@ bool Call::can_use_threads() const {
 }
 
 bool Call::can_run_long() const {
-  return has(run_, Draws) && run_.rows * run_.list_size * (draw_cost + run_.length / 128) > 1 << 26;
+  return kernel_.listed_cost &&
+         run_.rows * run_.list_size * (kernel_.listed_cost + run_.length / 128) > 1 << 26;
 }
 
 // Joins batch axes that every operand steps through evenly, and puts last the one to run along.
@@ -209,7 +253,7 @@ int64_t Call::rows_in_a_piece(int threads) const {
   int64_t size = (run_.rows + wanted - 1) / wanted;
   // Rows that lie side by side share pages, so a piece takes many. The pieces of a loss depend on
   // the shape alone, or its sum would depend on the threads.
-  if (run_.across && !has(run_, Loss))
+  if (run_.across && !kernel_.finish)
     size = std::max(size, std::min(widest_panel, run_.rows / threads));
   return run_.across || size > widest_vector ? round_up(size, widest_vector) : size;
 }
@@ -239,37 +283,23 @@ Tally Call::run_pieces(Threads threads) {
     run_on_threads({call, &run_piece, pieces}, threads);
   }
   for (int piece = 0; piece < pieces; piece++) {
-    all.log_prob += tallies[piece].log_prob;
-    all.counted += tallies[piece].counted;
+    for (size_t i = 0; i < std::size(all.sums); i++) all.sums[i] += tallies[piece].sums[i];
+    all.suspect |= tallies[piece].suspect;
     all.out_of_memory |= tallies[piece].out_of_memory;
   }
   return all;
 }
 
-// loss = factor * sum(log_prob), where factor is -1, or -1 / count for a mean.
-void Call::write_loss(const Tally& tally) const {
-  const Operand& flag = run_.operands[Mean];
-  bool mean = has(run_, Mean) && std::any_of(flag.data, flag.data + size_of(flag.type),
-                                             [](char byte) { return byte; });
-  double factor = mean && tally.counted ? -1.0 / double(tally.counted) : -1.0;
-  auto write = [&](Slot slot, double value) {
-    if (!has(run_, slot)) return;
-    float narrow = float(value);
-    if (float_type_ == Type::f64) std::memcpy(run_.operands[slot].data, &value, sizeof value);
-    else std::memcpy(run_.operands[slot].data, &narrow, sizeof narrow);
-  };
-  write(Loss, tally.log_prob * factor + 0.0);  // Adding 0 turns -0 into 0.
-  write(Factor, factor);
-}
-
-void Call::execute(Threads threads) {
-  if (Slots missing = kernel_.needs & ~run_.present)
-    refuse(Slot(__builtin_ctzll(missing)), "is missing");
+bool Call::execute(Threads threads) {
+  if (Slots missing = kernel_.needs & ~run_.present) refuse(__builtin_ctzll(missing), "is missing");
   DefaultFloatMode mode;
-  [&]() __attribute__((noinline)) {
+  return [&]() __attribute__((noinline)) {
     Tally tally = {};
     if (run_.rows) merge_axes(), tally = run_pieces(threads);
     if (tally.out_of_memory) throw std::bad_alloc();
-    if (kernel_.needs & slots<Loss>) write_loss(tally);
+    run_.tally = &tally;
+    if (kernel_.finish) kernel_.finish(run_);
+    run_.tally = nullptr;
+    return tally.suspect;
   }();
 }

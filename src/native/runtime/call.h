@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "runtime/run.h"
+#include "runtime/instruction_sets.h"
 
 constexpr int most_axes = 64;
 
@@ -18,16 +18,20 @@ struct Array {
 };
 
 // A call may also carry integer flags that only shape its results, such as a count of draws. So an
-// unknown name is SlotCount if it `may_be_unknown`, and otherwise an error.
-Slot find_slot(std::string_view name, bool may_be_unknown);
+// unknown name is `no_slot` if it `may_be_unknown`, and otherwise an error.
+constexpr Slot no_slot = -1;
+Slot find_slot(const Family& family, std::string_view name, bool may_be_unknown);
+
+// Whether all of an array's floats lie from `least` to `most`, which NaN does not.
+bool all_within(const Array& array, double least, double most);
 
 // Whatever does not fit throws std::invalid_argument.
 class Call {
  public:
-  Call(const Kernel& kernel, const Array& x, int64_t axis);
+  Call(FoundKernel found, const Array& x, int64_t axis);
   Call(const Call&) = delete;
 
-  // The array has the rank of x, of the batch shape, or 0. An operand's axes of size 1 broadcast.
+  // An operand's axes of size 1 broadcast, and so do those that it lacks.
   void bind(Slot slot, const Array& array);
   void bind(Slot slot, double number);
   void bind(Slot slot, int64_t number);
@@ -38,29 +42,31 @@ class Call {
   // Whether it can take far longer than a pass over x.
   bool can_run_long() const;
 
-  void execute(Threads threads);
+  // Returns whether a row may hold a bad value.
+  bool execute(Threads threads);
 
  private:
-  void add(Slot slot, Operand operand, const Array* array, int axis);
+  void add(Slot slot, Operand operand, const Array* array, int axis, int lacking = 0);
   void check_type(Slot slot, Type type) const;
   void merge_axes();
   void put_closest_axis_last();
   int64_t rows_in_a_piece(int threads) const;
   Tally run_pieces(Threads threads);
   void run_rows(int64_t row, int64_t stop, Tally& tally) const;
-  void write_loss(const Tally& tally) const;
+  [[noreturn]] void refuse(Slot slot, const char* reason) const;
 
   const Kernel& kernel_;
   Run run_;
   Type float_type_;  // That of the arithmetic.
   int axis_, rank_;  // `rank_` counts the batch axes.
   int bound_count_ = 0;
-  Slot bound_[SlotCount];
+  bool has_list_ = false;
+  Slot bound_[most_slots];
   union {
     double real;
     int64_t integer;
-  } numbers_[SlotCount];
+  } numbers_[most_slots];
   int64_t shape_[most_axes];
-  int64_t strides_[most_axes][SlotCount];  // In the order of `bound_`, so x's come first.
+  int64_t strides_[most_axes][most_slots];  // In the order of `bound_`, so x's come first.
   int64_t repeats_ = 1;  // The size of a batch axis after the others, which no run goes along.
 };

@@ -8,6 +8,15 @@
 #include <cpuid.h>
 #endif
 
+// CMake writes this. It defines EACH_FAMILY(F, set) as F(family, set) for each file in kernels/.
+#include "families.h"
+
+#define DECLARATION(family, set) extern const Family FAMILY_NAME(family, set);
+#define ADDRESS(family, set) &FAMILY_NAME(family, set),
+EACH_FAMILY(DECLARATION, avx512)
+EACH_FAMILY(DECLARATION, avx2)
+EACH_FAMILY(DECLARATION, baseline)
+
 namespace {
 
 #if defined(__x86_64__)
@@ -28,13 +37,13 @@ namespace {
 std::vector<InstructionSet> find_instruction_sets() {
   std::vector<InstructionSet> found;
 #if defined(LOGITKIT_HAS_AVX512)
-  if (has_avx512()) found.push_back({"avx512", &avx512_kernels});
+  if (has_avx512()) found.push_back({"avx512", {EACH_FAMILY(ADDRESS, avx512)}});
 #endif
 #if defined(LOGITKIT_HAS_AVX2)
-  if (has_avx2()) found.push_back({"avx2", &avx2_kernels});
+  if (has_avx2()) found.push_back({"avx2", {EACH_FAMILY(ADDRESS, avx2)}});
 #endif
 #if defined(LOGITKIT_HAS_BASELINE)
-  found.push_back({"baseline", &baseline_kernels});
+  found.push_back({"baseline", {EACH_FAMILY(ADDRESS, baseline)}});
 #endif
   return found;
 }
@@ -59,11 +68,12 @@ void use_instruction_set(std::string_view name) {
   throw std::invalid_argument("name is not among instruction_sets()");
 }
 
-const Kernel& find_kernel(std::string_view name) {
-  const KernelTable& table = *instruction_set().table;
-  for (int i = 0; i < table.size && !name.empty(); i++) {
-    const Kernel& kernel = table.kernels[i];
-    if (name[0] == kernel.name[0] && name == kernel.name) return kernel;
+FoundKernel find_kernel(std::string_view name) {
+  for (const Family* family : instruction_set().families) {
+    for (int i = 0; i < family->size && !name.empty(); i++) {
+      const Kernel& kernel = family->kernels[i];
+      if (name[0] == kernel.name[0] && name == kernel.name) return {*family, kernel};
+    }
   }
   throw std::invalid_argument("there is no kernel named " + std::string(name));
 }

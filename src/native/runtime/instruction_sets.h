@@ -8,7 +8,12 @@
 
 struct InstructionSet {
   const char* name;
-  const KernelTable* table;
+  std::vector<const Family*> families;
+};
+
+struct FoundKernel {
+  const Family& family;
+  const Kernel& kernel;
 };
 
 // Those that were built and that this CPU has, the fastest first.
@@ -17,4 +22,4 @@ const std::vector<InstructionSet>& instruction_sets();
 // These throw std::invalid_argument if there is no such set or kernel.
 const InstructionSet& instruction_set();
 void use_instruction_set(std::string_view name);
-const Kernel& find_kernel(std::string_view name);
+FoundKernel find_kernel(std::string_view name);

@@ -36,19 +36,20 @@ struct Operand {
 
 // Kept by each piece of a call, and merged in a fixed order.
 struct Tally {
-  double log_prob;
-  int64_t counted;
+  double sums[4];  // Whatever the kernel's `finish` needs.
+  bool suspect;    // Whether a row may hold a bad value.
   bool out_of_memory;
 };
 
 struct Run {
-  Slots present;
+  const SlotInfo* info;
+  Slots present, along_rows;  // The second are those with a value for each entry or class.
   int64_t rows, length;
   int64_t list_size;  // How many draws, indices or tokens a row has.
   bool across;        // Whether rows lie closer together than a row's entries do.
   Threads threads;    // Those that one row may use.
   Tally* tally;
-  Operand operands[SlotCount];  // Only those that are present are set.
+  Operand operands[most_slots];  // Only those that are present are set.
 };
 
 static inline bool has(const Run& run, Slot slot) { return run.present >> slot & 1; }
@@ -56,14 +57,20 @@ static inline bool has(const Run& run, Slot slot) { return run.present >> slot &
 struct Kernel {
   const char* name;
   void (*run)(const Run&);
+  void (*finish)(const Run&);  // Writes the results of the whole call from its tally, or null.
   Slots needs;
   int stats_size;
   bool splits_rows;  // Whether it spreads a long row over `Run::threads`.
+  int listed_cost;   // The time of one item of a list, in entries, if it is far more than one.
 };
 
-struct KernelTable {
+// The kernels of one source file, and the slots that they may take.
+struct Family {
   const Kernel* kernels;
   int size;
+  const SlotInfo* slots;
+  int slot_count;
 };
 
-extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels;
+#define FAMILY_NAME(family, set) JOINED_NAME(family, set)
+#define JOINED_NAME(family, set) family##_kernels_for_##set

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._core.call import OpCall, with_rows
 from ..._core.operation import Operation
-from ..._core.protocols import Rows, settings
+from ..._core.protocols import Rows, is_portable
 from ..._core.types import Array, Arrays, Names, Operands
 from ..._kernels import cpu, xla
 from ..generic import GenericBackend
@@ -55,7 +55,7 @@ class JaxBackend(GenericBackend):
         pairs = list(zip(leaves, varying, strict=True))
         fixed = tuple(None if varies else (type(leaf), leaf) for leaf, varies in pairs)
         traced = [_in_range(leaf, leaves) if varies else None for leaf, varies in pairs]
-        portable = getattr(settings, "portable", False)
+        portable = is_portable()
         result, faulty = _compiled(definition, tree, fixed, portable, traced)
         if faulty is not None and self.is_concrete_on_cpu(faulty) and faulty:
             # Step by step on NumPy, the definition can read the bad value and name it.
@@ -64,7 +64,7 @@ class JaxBackend(GenericBackend):
 
     def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
         call, operands = OpCall(op, rows.axis, want or op.default, None), with_rows(rows, operands)
-        backend = PORTABLE_JAX if self.portable or getattr(settings, "portable", False) else JAX
+        backend = PORTABLE_JAX if self.portable or is_portable() else JAX
         arrays = {name: value for name, value in operands.items() if isinstance(value, jax.Array)}
         meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
         mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
@@ -125,6 +125,9 @@ class JaxBackend(GenericBackend):
     def differentiating(self, *arrays: Any) -> bool:
         return True
 
+    def if_differentiated(self, array: Array, then: Callable[[], Array], otherwise: Array) -> Array:
+        return _if_differentiated(array, then(), otherwise)
+
     def is_split(self, array: Array) -> bool:
         """A tracer does not say how it is sharded, so only a single device rules that out."""
         return jax.device_count() > 1
@@ -158,14 +161,16 @@ class _LoweredBackend(JaxBackend):
         super().__init__(jnp, "jax", portable)
         self.on_cpu, self.split = on_cpu, split
 
-    apply = GenericBackend.apply
+    apply, if_differentiated = GenericBackend.apply, GenericBackend.if_differentiated
 
     def evaluate(self, call: OpCall, operands: Operands) -> Arrays:
         own = call.own(operands)
         if not self.portable and self.on_cpu and ffi.serves(call, own):
-            return ffi.launch(call, own, primitives.shapes(self, call, operands))
+            return ffi.launch(
+                call, call.prepare(self, own), primitives.shapes(self, call, operands)
+            )
         if not self.portable and call.op.kernel == "keep_mask":
-            return {"keep": xla.keep_mask(self, call.axis, own)}
+            return {"keep": xla.keep_mask(self, call.axis, call.prepare(self, own))}
         return call.define(self, operands)
 
     def differentiating(self, *arrays: Any) -> bool:
@@ -173,6 +178,17 @@ class _LoweredBackend(JaxBackend):
 
     def is_split(self, array: Array) -> bool:
         return self.split
+
+
+@jax.custom_jvp
+def _if_differentiated(array: Any, then: Any, otherwise: Any) -> Any:
+    """JAX calls the rule below only if `array` has a tangent. The compiler drops what is unused."""
+    return otherwise
+
+
+@_if_differentiated.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return primals[1], tangents[1]
 
 
 def _in_range(leaf: Any, leaves: list[Any]) -> Any:

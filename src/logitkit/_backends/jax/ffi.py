@@ -35,7 +35,7 @@ def is_available() -> bool:
 def serves(call: OpCall, own: Operands) -> bool:
     x = own["x"]
     fixed = x.ndim and all(isinstance(size, int) for size in x.shape)
-    if not (fixed and call.op.kernel in cpu.CpuLauncher.kernels and has_kernel_dtypes(own, "fdeE")):
+    if not (fixed and call.op.kernel in cpu.KERNELS and has_kernel_dtypes(own, "fdeE")):
         return False
     return bool(x.size and x.shape[call.axis] <= cpu.LONGEST_ROW and is_available())
 

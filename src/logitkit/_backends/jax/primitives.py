@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
 from ..._core.call import OpCall, sum_to_shape
+from ..._core.operation import Operand, grad_of, primal_of
 from ..._core.types import Arrays, Names, Operands
 from . import internals
 from .internals import Primitive
@@ -121,11 +122,16 @@ def _batch(
         return results, [0] * len(results)
     size = next(a.shape[dim] for a, dim in zip(arrays, dims, strict=True) if dim is not None)
     batch = [
-        batching.bdim_at_front(array, dim, 1 if name in ("where", "class_weight") else size)
+        batching.bdim_at_front(array, dim, 1 if _may_broadcast(params.call.record(name)) else size)
         for name, array, dim in zip(params.names, arrays, dims, strict=True)
     ]
     results = _OPERATION.bind(*batch, params=params._replace(call=params.call.shifted()))
     return results, [0] * len(results)
+
+
+def _may_broadcast(record: Operand) -> bool:
+    """Whether no declared gradient needs this operand repeated along the batch."""
+    return record.extent == "class" or record.dtype == "bool"
 
 
 def _zero_tangent(value: Any) -> Any:
@@ -157,13 +163,10 @@ def _jvp(arrays: Any, tangents: Any, *, params: PrimitiveParams) -> tuple[Any, A
     if gradient is None:
         return _jvp_of(params.reference, arrays, tangents)
 
-    saved = tuple(
-        n for n in call.op.saved(gradient, call.want, requires_grad) if n not in call.want
-    )
-    whole = call._replace(want=call.want + saved)
+    whole = call.with_saved(gradient, requires_grad, operands)
     found = _OPERATION.bind(*arrays, params=params._replace(call=whole))
     results = dict(zip(whole.want, found, strict=True))
-    changing = tuple(name for name in call.want if "grad_" + name in gradient.operands)
+    changing = tuple(name for name in call.want if grad_of(name) in gradient.operands)
     if gradient.rows_from != "x":
         operands = {"temperature": operands.get("temperature")}
     operands |= {n: r for n, r in results.items() if n in (*gradient.operands, gradient.rows_from)}
@@ -183,11 +186,11 @@ def _tangent(*arrays: Any, params: PrimitiveParams, avals: Any) -> list[Any]:
     call, count = params.call, len(params.names)
     operands, tangents = params.operands(arrays[:count]), list(arrays[count:])
     assert call.primal is not None
-    primal, requires_grad = call.primal, [name[len("grad_") :] for name in call.want]
+    primal, requires_grad = call.primal, [primal_of(name) for name in call.want]
     if call.op.rows_from != "x":
         # The inputs are gone, but a gradient is linear, so its own pullback is the derivative.
         def gradient(given: Any) -> list[Any]:
-            found = call.define(params.backend, operands | {"grad_" + primal.want[0]: given})
+            found = call.define(params.backend, operands | {grad_of(primal.want[0]): given})
             return list(found.values())
 
         return list(jax.vjp(gradient, operands[call.op.rows_from])[1](tangents))
@@ -204,7 +207,7 @@ def _transpose(cotangents: Any, *arrays: Any, params: PrimitiveParams, avals: An
     call, count = params.call, len(params.names)
     assert call.primal is not None
     pairs = zip(call.primal.want, cotangents, strict=True)
-    given = {"grad_" + name: g for name, g in pairs if type(g) is not ad.Zero}
+    given = {grad_of(name): g for name, g in pairs if type(g) is not ad.Zero}
     if not given:
         return [None] * len(arrays)
     found = bind(params.backend, call, params.operands(arrays[:count]) | given)

@@ -4,66 +4,76 @@ A first derivative in reverse mode is the operation's declared gradient. Every o
 differentiating its definition.
 """
 
-import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core.call import OpCall, sum_to_shape
-from ..._core.operation import Operation
+from ..._core.operation import Operation, grad_of, primal_of
 from ..._core.types import Arrays, Names, Operands
+from ..plans import Runner
 from . import internals
-
-Runner = Callable[[OpCall, Operands], Arrays]
 
 BACKENDS: dict[bool, Any] = {}
 """The backends that a compiled program runs on, by whether they are portable."""
 
 
-@dataclasses.dataclass(slots=True)
 class AutogradState:
-    """All that an autograd function is given but its tensors. torch.func would unpack a tuple."""
+    """What autograd needs to know of a call, apart from its values. A plan keeps one.
 
-    backend: Any
-    call: OpCall
-    names: Names
-    constants: Operands
-    requires_grad: Names
-    gradient: Operation | None
-    evaluate: Runner
+    `run` and `run_gradient` are set by whoever makes it, from `forward` and `backward`.
+    """
+
+    run: Runner
     run_gradient: Runner
 
-    def with_saved(self) -> OpCall:
-        return _with_saved(self.call, self.gradient, self.requires_grad)
-
-    def operands(self, tensors: Sequence[Tensor]) -> Operands:
-        return dict(zip(self.names, tensors, strict=True), **self.constants)
-
-
-# Cached, since Python's steps are most of a small call's time.
-_gradient_call = functools.cache(OpCall.gradient)
-
-
-@functools.cache
-def _with_saved(call: OpCall, gradient: Operation | None, requires_grad: Names) -> OpCall:
-    saved = () if gradient is None else call.op.saved(gradient, call.want, requires_grad)
-    return call._replace(want=(*call.want, *[name for name in saved if name not in call.want]))
+    def __init__(
+        self,
+        backend: Any,
+        call: OpCall,
+        operands: Operands,
+        names: Names,
+        requires_grad: Names,
+        gradient: Operation | None,
+        keeps_inputs: bool = False,
+    ) -> None:
+        """`names` are the operands that are tensors."""
+        self.backend, self.want, self.names, self.requires_grad = (
+            backend,
+            call.want,
+            names,
+            requires_grad,
+        )
+        self.numbers = [n for n, value in operands.items() if value is not None and n not in names]
+        self.forward, self.backward, self.saved = call, None, names
+        self.grad_names = [grad_of(name) for name in call.want]
+        self.constant_results: list[str] = []
+        if gradient is not None:
+            self.forward = call.with_saved(gradient, requires_grad, operands)
+            self.backward = call.gradient(gradient, requires_grad)
+            if gradient.rows_from != "x" and not keeps_inputs:
+                self.saved = tuple([name for name in names if name == "temperature"])
+            reads = (gradient.rows_from, *gradient.operands)
+            self.saved += tuple([name for name in self.forward.want if name in reads])
+            self.constant_results = [name for name in call.want if grad_of(name) not in reads]
 
 
 def pullback(function: Callable[[Any], Any], inputs: Any, given: Any) -> Any:
+    """The gradients of `inputs`, given those of some of `function`'s results."""
+
     def chosen(inputs: Arrays) -> Any:
         results = function(inputs)
         return {name: results[name] for name in given}
 
     if internals.is_transforming():
         return torch.func.vjp(chosen, inputs)[1](given)[0]
-    again = torch.is_grad_enabled()
+    create_graph = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
-        # A view is a node of its own, so the gradient stops there and misses other paths.
+        # Differentiate with respect to views, or one input's gradient would include the paths
+        # through another that depends on it.
         inputs = {
             name: tensor.view_as(tensor)
             if tensor.requires_grad
@@ -77,105 +87,127 @@ def pullback(function: Callable[[Any], Any], inputs: Any, given: Any) -> Any:
         list(results.values()),
         list(inputs.values()),
         [given[name] for name in results],
-        create_graph=again,
+        create_graph=create_graph,
         materialize_grads=True,
     )
     return dict(zip(inputs, found, strict=True))
 
 
-def _save(
-    ctx: Any, state: AutogradState, tensors: Sequence[Tensor], results: Any, whole: bool
-) -> None:
-    """Keep tensors only through autograd, which frees them and notices writes to them."""
-    saved, gradient = dict(zip(state.names, tensors, strict=True)), state.gradient
-    if gradient is not None:
-        if gradient.rows_from != "x":
-            saved = saved if whole else {n: t for n, t in saved.items() if n == "temperature"}
-            saved[gradient.rows_from] = results[gradient.rows_from]
-        for name in gradient.operands:
-            if name in results:
-                saved[name] = results[name]
-    ctx.state, ctx.saved_names = state, tuple(saved)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*saved.values())
-
-
-def _backward(ctx: Any, grads: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> Any:
-    state: AutogradState = ctx.state
-    call, gradient = state.call, state.gradient
-    operands = dict(zip(ctx.saved_names, tensors, strict=True), **state.constants)
-    requires_grad = tuple(itertools.compress(state.names, ctx.needs_input_grad[1:]))
-    given = {n: g for n, g in zip(call.want, grads, strict=False) if g is not None}
-    if not given or not requires_grad:
-        return (None,) * (1 + len(state.names))
-    if gradient is None or (
-        requires_grad != state.requires_grad and not set(requires_grad) <= set(state.requires_grad)
-    ):
-        found = pullback(
-            lambda moved: call.reference(state.backend, operands | moved, pullback),
-            {name: operands[name] for name in requires_grad},
-            given,
-        )
-        return None, *map(found.get, state.names)
-    for name, grad in given.items():
-        operands["grad_" + name] = grad
-    found = state.run_gradient(_gradient_call(call, gradient, requires_grad), operands)
-    if "grad_temperature" in found:
-        shape = operands["temperature"].shape
-        found["grad_temperature"] = sum_to_shape(state.backend, found["grad_temperature"], shape)
-    return None, *[found.get("grad_" + name) for name in state.names]
+def summed(backend: Any, call: OpCall, found: Arrays, operands: Operands) -> Arrays:
+    """A declared gradient's results, each summed to the shape of an operand that was broadcast."""
+    for name in call.want:
+        operand = operands.get(primal_of(name))
+        if operand is not None and operand.shape != found[name].shape:
+            found[name] = sum_to_shape(backend, found[name], operand.shape)
+    return found
 
 
 class Differentiable(torch.autograd.Function):
     """For plain autograd, where this older form of function takes half the time to call."""
 
     @staticmethod
-    def forward(ctx: Any, state: AutogradState, *tensors: Tensor) -> Any:
-        results: Any = state.evaluate(state.with_saved(), state.operands(tensors))
-        _save(ctx, state, tensors, results, False)
-        want = state.call.want
-        if len(want) > 1 and state.gradient is not None:
-            reads = state.gradient.operands
-            ctx.mark_non_differentiable(*[results[n] for n in want if "grad_" + n not in reads])
-        return tuple([results[name] for name in want])
+    def forward(ctx: Any, call: tuple[AutogradState, Operands], *requiring_grad: Tensor) -> Any:
+        state, operands = call
+        known = state.run(operands)
+        if known is not operands:
+            known = {**operands, **known}
+        # Tensors are kept only through autograd, which frees them and notices writes to them.
+        ctx.save_for_backward(*map(known.__getitem__, state.saved))
+        ctx.call = state, dict(zip(state.numbers, map(known.__getitem__, state.numbers)))  # noqa: B905
+        ctx.set_materialize_grads(False)
+        if state.constant_results:
+            ctx.mark_non_differentiable(*map(known.__getitem__, state.constant_results))
+        return tuple(map(known.__getitem__, state.want))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return _backward(ctx, grads, ctx.saved_tensors)
+        state, numbers = ctx.call
+        operands = dict(zip(state.saved, ctx.saved_tensors), **numbers)  # noqa: B905
+        size = len(operands)
+        for name, grad in zip(state.grad_names, grads):  # noqa: B905
+            if grad is not None:
+                operands[name] = grad
+        if len(operands) == size:
+            return (None,) * (1 + len(state.requires_grad))
+        return None, *map(state.run_gradient(operands).__getitem__, state.backward.want)
+
+
+_apply = internals.fast_apply(Differentiable)
+
+
+def run_with_gradient(state: AutogradState, operands: Operands) -> Arrays:
+    results = _apply((state, operands), *map(operands.__getitem__, state.requires_grad))
+    return dict(zip(state.want, results))  # noqa: B905
 
 
 class Transformable(torch.autograd.Function):
     """For torch.func, which runs it once for each level of transform, from the innermost out."""
 
     @staticmethod
-    def forward(state: AutogradState, *tensors: Tensor) -> Any:
-        call = state.with_saved()
-        results = state.backend.dispatch(call, state.operands(tensors))
-        return tuple([results[name] for name in call.want])
+    def forward(state: AutogradState, numbers: Any, *tensors: Tensor) -> Any:
+        results = state.backend.dispatch(state.forward, numbers.beside(state.names, tensors))
+        return tuple([results[name] for name in state.forward.want])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        state = inputs[0]
-        results = dict(zip(state.with_saved().want, output, strict=True))
-        _save(ctx, state, inputs[1:], results, True)
-        differentiable = state.call.op.differentiable
+        state, numbers, *tensors = inputs
+        results = dict(zip(state.forward.want, output, strict=True))
+        known = dict(zip(state.names, tensors, strict=True), **results)
+        ctx.call = state, numbers
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*[known[name] for name in state.saved])
+        differentiable = state.forward.op.differentiable
         ctx.mark_non_differentiable(*[t for n, t in results.items() if n not in differentiable])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return _backward(ctx, grads, [internals.unwrap_if_dead(t) for t in ctx.saved_tensors])
+        state, numbers = ctx.call
+        backend, call = state.backend, state.forward._replace(want=state.want)
+        operands = numbers.beside(state.saved, map(internals.unwrap_if_dead, ctx.saved_tensors))
+        # An outer level of transform may differentiate other operands than the innermost did.
+        needed = tuple(itertools.compress(state.names, ctx.needs_input_grad[2:]))
+        given = {n: g for n, g in zip(state.want, grads, strict=False) if g is not None}
+        if not given or not needed:
+            return (None,) * (2 + len(state.names))
+        if state.backward is None or not set(needed) <= set(state.requires_grad):
+            found = pullback(
+                lambda moved: call.reference(backend, operands | moved, pullback),
+                {name: operands[name] for name in needed},
+                given,
+            )
+            return None, None, *map(found.get, state.names)
+        operands |= {grad_of(name): grad for name, grad in given.items()}
+        gradient = call.gradient(state.backward.op, needed)
+        found = summed(backend, gradient, backend.dispatch(gradient, operands), operands)
+        return None, None, *[found.get(grad_of(name)) for name in state.names]
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, state: AutogradState, *tensors: Tensor) -> Any:
-        call, backend = state.with_saved(), state.backend
+    def vmap(info: Any, in_dims: Any, state: AutogradState, numbers: Any, *tensors: Tensor) -> Any:
+        call, backend = state.forward, state.backend
         if call.op.rowwise:
             batch = [
                 t.expand(info.batch_size, *t.shape) if dim is None else t.movedim(dim, 0)
-                for t, dim in zip(tensors, in_dims[1:], strict=True)
+                for t, dim in zip(tensors, in_dims[2:], strict=True)
             ]
-            results = backend.dispatch(call.shifted(), state.operands(batch))
+            results = backend.dispatch(call.shifted(), numbers.beside(state.names, batch))
         else:
             results = torch.vmap(
-                lambda *each: call.reference(backend, state.operands(each), pullback), in_dims[1:]
+                lambda *each: call.reference(backend, numbers.beside(state.names, each), pullback),
+                in_dims[2:],
             )(*tensors)
         return tuple([results[name] for name in call.want]), (0,) * len(call.want)
+
+
+class Numbers:
+    """The operands that are not tensors. torch.func would take a dict or a tuple apart."""
+
+    def __init__(self, state: AutogradState, operands: Operands) -> None:
+        self.values = {name: operands[name] for name in state.numbers}
+
+    def beside(self, names: Names, tensors: Iterable[Tensor]) -> Operands:
+        return {
+            "temperature": None,
+            "where": None,
+            **self.values,
+            **dict(zip(names, tensors, strict=True)),
+        }

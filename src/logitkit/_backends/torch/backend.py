@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,17 +12,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._core.call import OpCall, with_rows
-from ..._core.operation import Operation
-from ..._core.protocols import Rows, settings
-from ..._core.types import Array, Arrays, DType, Names, Operands
-from ..._kernels import Launcher, cpu
+from ..._core.call import OpCall
+from ..._core.protocols import is_portable
+from ..._core.types import Array, Arrays, DType, Names, Operands, Shape
+from ..._kernels import Launcher
 from ..generic import GenericBackend
-from . import internals, kernels
-from .autograd import BACKENDS, AutogradState, Differentiable, Runner, Transformable, pullback
+from ..plans import Allocator, Layout, Runner
+from . import internals, kernels, planned
+from .autograd import (
+    BACKENDS,
+    AutogradState,
+    Numbers,
+    Transformable,
+    pullback,
+    run_with_gradient,
+    summed,
+)
 from .parts import TorchDtypes, TorchReductions, TorchSeeds
 
 T = TypeVar("T")
+Evaluator = Callable[[OpCall, Operands], Arrays]
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _CONSTANTS = (type(None), int, float, bool)  # isinstance is slow to refuse these.
@@ -33,10 +44,6 @@ class TorchBackend(GenericBackend):
 
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         return definition(*arguments)
-
-    def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
-        call = OpCall(op, rows.axis, want or op.default, None)
-        return self.dispatch(call, with_rows(rows, operands))
 
     def dispatch(self, call: OpCall, operands: Operands) -> Arrays:
         eager, tracked = internals.is_eager(), False
@@ -52,7 +59,7 @@ class TorchBackend(GenericBackend):
             with torch.no_grad():  # Which tells a loop that it may reuse its memory.
                 return self.evaluate(call, operands)
         # The backward pass may run after `portable()` has ended.
-        portable = self.portable or getattr(settings, "portable", False)
+        portable = self.portable or is_portable()
         backend = PORTABLE_TORCH if portable else TORCH
         if eager:
             return backend.differentiate(call, operands, backend.evaluate, backend.dispatch)
@@ -63,63 +70,78 @@ class TorchBackend(GenericBackend):
         stepwise = internals.in_forward_mode() or internals.is_recording()
         if not stepwise and internals.is_transforming():
             stepwise = compiling or not internals.only_grad_and_vmap()
-        served = not self.portable and kernels.may_serve(op.kernel, call.own(operands))
-        tensors, constants, requires_grad = partition_operands(call, operands)
+        if stepwise:
+            return call.reference(self, operands, pullback)
+        served = self._serves(call, operands)
+        names, requires_grad = tensor_names(call, operands)
         gradient = op.gradient_for(operands, requires_grad) if requires_grad else None
-        # Under torch.func a gradient is always differentiable, and seldom differentiated.
-        whole = call.primal is not None or (
-            (served or op.loops) and (gradient is not None or not requires_grad)
-        )
-        if stepwise or not whole:
+        # A gradient always takes its kernel: torch.func marks it as differentiable, but seldom
+        # differentiates it.
+        opaque = (served or op.loops) and (gradient is not None or not requires_grad)
+        if not opaque and call.primal is None:
             return call.reference(self, operands, pullback)
         if compiling:
             import logitkit._backends.torch.compiled as compiled
 
             return compiled.apply(call, operands, self.portable)
-        run = self.dispatch
-        state = AutogradState(
-            self, call, tuple(tensors), constants, requires_grad, gradient, run, run
-        )
-        return dict(zip(call.want, Transformable.apply(state, *tensors.values()), strict=False))
+        state = AutogradState(self, call, operands, names, requires_grad, gradient, True)
+        found = Transformable.apply(state, Numbers(state, operands), *map(operands.get, names))
+        return dict(zip(call.want, found, strict=False))
 
     def differentiate(
-        self, call: OpCall, operands: Operands, evaluate: Runner, run_gradient: Runner
+        self, call: OpCall, operands: Operands, evaluate: Evaluator, of_gradient: Evaluator
     ) -> Arrays:
         """Run a call under plain autograd."""
-        tensors, constants, requires_grad = partition_operands(call, operands)
+        names, requires_grad = tensor_names(call, operands)
         if not requires_grad:
             return evaluate(call, operands)
         gradient = call.op.gradient_for(operands, requires_grad)
-        if gradient is None:
+        if gradient is None or not (
+            call.op.rowwise or call.op.loops or self._serves(call, operands)
+        ):
             return call.reference(self, operands, pullback)
-        state = AutogradState(
-            self, call, tuple(tensors), constants, requires_grad, gradient, evaluate, run_gradient
-        )
-        return dict(zip(call.want, Differentiable.apply(state, *tensors.values()), strict=True))
+        state = AutogradState(self, call, operands, names, requires_grad, gradient)
+        backward: Any = state.backward
+
+        def run_gradient(given: Operands) -> Arrays:
+            given = {"temperature": None, "where": None, **given}
+            return summed(self, backward, of_gradient(backward, given), given)
+
+        state.run, state.run_gradient = functools.partial(evaluate, state.forward), run_gradient
+        return run_with_gradient(state, operands)
+
+    def _serves(self, call: OpCall, operands: Operands) -> bool:
+        return not self.portable and kernels.may_serve(call.op.kernel, call.own(operands))
 
     def launcher(self, operands: Operands, axis: int) -> Launcher | None:
         return kernels.launcher(operands, axis)
 
-    def empty(self, call: OpCall, name: str, operands: Operands) -> Array:
-        """Contiguous, as torch's own results are: callers view them."""
-        result, x, dtype = call.op.results[name], operands["x"], call.dtype(name, self, operands)
-        if result.size == "x" and dtype == x.dtype and type(x) is Tensor and x.is_contiguous():
-            return torch.empty_like(x)
-        sizes = result.shape(operands, call.axis) or ((),)  # They are parsed faster one by one.
-        return x.new_empty(*sizes) if dtype == x.dtype else x.new_empty(*sizes, dtype=dtype)
+    def allocator(
+        self, call: OpCall, name: str, own: Operands, shape: Shape | None = None
+    ) -> Allocator:
+        """Results are contiguous, as torch's own are, since callers view them."""
+        result, x, dtype = call.op.results[name], own["x"], call.dtype(name, self, own)
+        options = {} if dtype == x.dtype else {"dtype": dtype}
+        if result.size == "x":
+            if not (type(x) in self.array_types and x.is_contiguous()):
+                options["memory_format"] = torch.contiguous_format
+            return functools.partial(torch.empty_like, **options) if options else torch.empty_like
+        shape = result.shape(own, call.axis) if shape is None else shape
+        return operator.methodcaller("new_empty", *(shape or ((),)), **options)
 
-    def bare_softmax(self, x: Any, axis: int, kernel: str) -> Array | None:
-        if x.requires_grad or not internals.is_eager() or not internals.is_plain(x):
-            return None
-        slots = {"x": x}
-        launcher = kernels.launcher(slots, axis) if x.is_cpu else None
-        if not isinstance(launcher, cpu.CpuLauncher):
-            return None  # The other launchers may fail, and fall back.
-        output = slots["output"] = (
-            torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
-        )
-        launcher.launch(kernel, axis, slots)
-        return output
+    array_types, dtype_types = (Tensor, torch.nn.Parameter), (torch.dtype,)
+    plan_context, describe = staticmethod(internals.eager_mode), staticmethod(internals.describe)
+
+    def layout(self, array: Any) -> Layout:
+        return array.data_ptr(), array.dtype, array.shape, array.stride()
+
+    def plan_runner(
+        self, call: OpCall, operands: Operands, shapes: dict[str, Shape]
+    ) -> Runner | None:
+        names, requires_grad = tensor_names(call, operands)
+        if not requires_grad:
+            return super().plan_runner(call, operands, shapes)
+        return planned.with_gradient(self, call, operands, shapes, names, requires_grad)
 
     def code_path(self, x: Any) -> str:
         if (
@@ -134,6 +156,14 @@ class TorchBackend(GenericBackend):
 
     def is_eager(self) -> bool:
         return internals.is_eager()
+
+    def fuses_steps(self) -> bool:
+        if _is_compiling():
+            return not (internals.is_recording() or internals.is_transforming())
+        return internals.is_eager()
+
+    def size(self, array: Any) -> int:
+        return array.numel()
 
     def scan(
         self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Any, size: int
@@ -162,7 +192,8 @@ class TorchBackend(GenericBackend):
         ):
             return False
         own = type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
-        return own and array.is_cpu and internals.has_storage(array)  # A batched gradient has none.
+        on_cpu = array.is_cpu and not kernels.INTERPRETED  # The interpreter stands in for a GPU.
+        return own and on_cpu and internals.has_storage(array)  # A batched gradient has none.
 
     def is_static(self, size: int) -> bool:
         return internals.is_static(size) if _is_compiling() else isinstance(size, int)
@@ -190,11 +221,20 @@ class TorchBackend(GenericBackend):
             tensor = tensor.to(self.dtypes.widest_float(like))
         return _to_device(tensor, like)
 
+    def check_array(self, name: str, array: Any) -> None:
+        if internals.is_eager() and internals.is_freed(array):
+            raise ValueError(
+                f"{name} has shape {tuple(array.shape)} but its storage has been freed, as FSDP "
+                "does to a parameter outside its module's forward pass"
+            )
+
     def check_device(self, name: str, array: Any, like: Any) -> Array:
         if hasattr(array, "device_mesh"):
             raise TypeError(
-                f"{name} is a DTensor but the logits are a plain Tensor; distribute the logits, "
-                f"or pass {name}.full_tensor()"
+                f"{name} is a DTensor but the logits are a plain Tensor. Under FSDP, make this "
+                f"call inside the forward of the module that owns {name}. Otherwise pass "
+                f"{name}.full_tensor(grad_placements=[Partial('avg')] * {name}.device_mesh.ndim), "
+                "which averages its gradient over the ranks"
             )
         if array.device == like.device:
             return array
@@ -216,23 +256,15 @@ class TorchBackend(GenericBackend):
         return super().threefry(*words)
 
 
-def partition_operands(
-    call: OpCall, operands: Operands
-) -> tuple[dict[str, Tensor], Operands, Names]:
-    """The tensors, the other operands, and the names of those whose gradient is needed."""
-    tensors, constants = {}, {}
+def tensor_names(call: OpCall, operands: Operands) -> tuple[Names, Names]:
+    """The operands that are tensors, and those whose gradient is needed."""
+    names: Names = ()
     requires_grad: Names = ()
     for name, value in operands.items():
-        if type(value) in _CONSTANTS or not isinstance(value, Tensor):
-            constants[name] = value
-        else:
-            tensors[name] = value
+        if type(value) not in _CONSTANTS and isinstance(value, Tensor):
+            names += (name,)
             requires_grad += (name,) if value.requires_grad else ()
-    return (
-        tensors,
-        constants,
-        requires_grad if call.op.differentiable and torch.is_grad_enabled() else (),
-    )
+    return names, requires_grad if call.op.differentiable and torch.is_grad_enabled() else ()
 
 
 def _to_device(temporary: Tensor, like: Tensor) -> Tensor:

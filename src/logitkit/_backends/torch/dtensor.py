@@ -130,6 +130,12 @@ class DTensorBackend(TorchBackend):
     def is_eager(self) -> bool:
         return False
 
+    def fuses_steps(self) -> bool:
+        return False
+
+    def plan_context(self) -> Any:
+        return None
+
     def scan(
         self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Any, size: int
     ) -> tuple[T, Arrays]:

@@ -1,5 +1,8 @@
 """Every use of PyTorch's private names. `tests/test_torch_internals.py` checks each."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -9,6 +12,9 @@ _FUNCTORCH = torch._C._functorch
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_MODE = torch._C._TorchDispatchModeKey
+_TRACING_MODES = (_MODE.FAKE, _MODE.PROXY, _MODE.FUNCTIONAL)
+_is_grad_enabled = torch.is_grad_enabled
 
 has_storage = torch._C._has_storage
 is_transforming = torch._C._are_functorch_transforms_active
@@ -21,25 +27,41 @@ def is_exporting() -> bool:
 
 
 def is_recording() -> bool:
-    """Whether the steps are being watched or saved as a program, which must not need logitkit."""
+    """Whether the steps are being saved as a program, which must not need logitkit."""
     if _is_compiling():
         return is_exporting()
-    return _dispatch_modes() > 0 or _is_jit_tracing()
+    return _is_jit_tracing() or (_dispatch_modes() > 0 and _in_tracing_mode())
+
+
+def _in_tracing_mode() -> bool:
+    """Other dispatch modes, such as a FLOP counter, only watch, and must not change the method."""
+    return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_eager() -> bool:
-    """None of the above, nor torch.compile. It is asked so often that it calls none of them."""
-    return not (
+def eager_mode() -> bool | None:
+    """Grad mode, or None under torch.compile or any of the above, which it inlines for speed."""
+    if (
         _is_compiling()
         or is_transforming()
         or forward_ad._current_level >= 0
-        or _dispatch_modes()
         or _is_jit_tracing()
-    )
+        or (_dispatch_modes() and _in_tracing_mode())
+    ):
+        return None
+    return _is_grad_enabled()
+
+
+def is_eager() -> bool:
+    return eager_mode() is not None
+
+
+def fast_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only torch.func needs."""
+    return super(torch.autograd.Function, function).apply
 
 
 def only_grad_and_vmap() -> bool:
@@ -53,20 +75,26 @@ def repeats_host_values() -> bool:
     if _is_compiling():
         return True
     kinds = [level.key() for level in _FUNCTORCH.get_interpreter_stack() or ()]
-    tracer = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    tracer = torch._C._get_dispatch_mode(_MODE.PROXY)
     mapped = _FUNCTORCH.TransformType.Vmap in kinds
     return mapped or tracer is not None or is_exporting() or _is_jit_tracing()
 
 
+def describe(tensor: Tensor) -> tuple[Any, ...] | None:
+    """All that a plan depends on but the sizes. None unless a pointer and strides tell it all."""
+    if tensor.is_nested or not has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor():
+        return None
+    return tensor.dtype, tensor.ndim, tensor.device, tensor.requires_grad, tensor.is_contiguous()
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether a tensor is no more than the memory behind its pointer."""
-    return (
-        type(tensor) in _PLAIN
-        and not tensor.is_nested
-        and has_storage(tensor)
-        and not tensor.is_neg()
-        and not tensor._is_zerotensor()
-    )
+    return type(tensor) in _PLAIN and describe(tensor) is not None
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its storage was resized to nothing. PyTorch's own operations then crash."""
+    return is_plain(tensor) and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
 
 
 def will_be_plain(tensor: Tensor) -> bool:

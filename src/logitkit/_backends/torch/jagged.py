@@ -1,6 +1,5 @@
 """Jagged nested tensors. Their rows are those of the dense tensor of their values."""
 
-import math
 from typing import Any
 
 import torch
@@ -33,8 +32,7 @@ class JaggedBackend(TorchBackend):
         present = torch.arange(shape[1], device=x.device) < lengths[:, None]
         for name, tensor in tensors.items():
             if tensor.is_nested:
-                fill = -math.inf if name in ("x", "q") else 0
-                padded = tensor.values().new_full(shape, fill)
+                padded = tensor.values().new_full(shape, call.record(name).fill)
                 tensors[name] = padded.index_put((present,), tensor.values())
         results = TORCH.dispatch(call, {**operands, **tensors})
         return {
@@ -44,6 +42,12 @@ class JaggedBackend(TorchBackend):
 
     def is_eager(self) -> bool:
         return False
+
+    def fuses_steps(self) -> bool:
+        return False
+
+    def plan_context(self) -> Any:
+        return None
 
 
 def _values(tensor: Any, lengths: torch.Tensor) -> torch.Tensor:

@@ -9,13 +9,14 @@ from ..._core.types import Operands
 from ..._kernels import Launcher, cpu, triton
 from . import internals
 
-_INTERPRETED = triton.interpreted()
+INTERPRETED = triton.interpreted()
 # In the order that the C++ extension expects.
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (
     *(torch.int64, torch.int32, torch.int16, torch.int8),
     *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
 )
+_DTYPES = (*_FLOATS, *INTEGERS, torch.bool)
 
 
 class _Memory:
@@ -39,12 +40,14 @@ MEMORY: Any = _Memory()
 
 
 def kind_of(operands: Operands) -> str | None:
-    """`"cpu"`, `"triton"` or None. It starts nothing, so torch.compile can trace it."""
-    x, other = operands["x"], operands.get("q")
-    other = operands.get("targets") if other is None else other
-    if x.dtype not in _FLOATS or (other is not None and other.dtype not in _FLOATS):
+    """`"cpu"`, `"triton"` or None, by dtype and device alone."""
+    x = operands["x"]
+    for value in operands.values():
+        if value is not None and isinstance(value, Tensor) and value.dtype not in _DTYPES:
+            return None
+    if x.dtype not in _FLOATS:
         return None
-    if x.is_cpu and not _INTERPRETED:
+    if x.is_cpu and not INTERPRETED:
         return "cpu"
     usable = x.is_cpu or (x.is_cuda and triton.allowed())
     return "triton" if usable and x.dtype != torch.float64 else None
@@ -53,8 +56,20 @@ def kind_of(operands: Operands) -> str | None:
 def may_serve(kernel: str, operands: Operands) -> bool:
     kind = kind_of(operands)
     if kind == "cpu":
-        return cpu.native is not None and kernel in cpu.CpuLauncher.kernels
-    return kind == "triton" and kernel in triton.KERNELS
+        return kernel in cpu.KERNELS
+    if kind is None or kernel not in triton.KERNELS:
+        return False
+    device = operands["x"].device.index if operands["x"].is_cuda else -1
+    if torch.compiler.is_dynamo_compiling():
+        import logitkit._backends.torch.compiled as compiled
+
+        return compiled.triton_runs_on(device)
+    return triton_runs_on(device)
+
+
+def triton_runs_on(device: int) -> bool:
+    """False on ROCm, on an old card, and with an old Triton or none."""
+    return triton.launcher_for(MEMORY, device) is not None
 
 
 def launcher(operands: Operands, axis: int) -> Launcher | None:
@@ -69,4 +84,4 @@ def launcher(operands: Operands, axis: int) -> Launcher | None:
 
 
 if cpu.native is not None:
-    cpu.native.accept_tensors(Tensor, (*_FLOATS, *INTEGERS, torch.bool), torch.get_num_threads)
+    cpu.native.accept_tensors(Tensor, _DTYPES, torch.get_num_threads)

@@ -11,11 +11,14 @@ import torch
 
 from ..._core.types import Array, DType
 from ..._definitions.sampling import Words
+from ..._kernels import cpu
 from ..generic import GenericDtypes, GenericReductions, GenericSeeds
 from . import internals
 from .kernels import INTEGERS
 
 _LARGE = 2**16
+_FULL_PRECISION = (torch.float32, torch.float64)
+_MAY_LACK_FLOAT64 = ("mps", "xpu")
 
 
 class TorchDtypes(GenericDtypes):
@@ -34,7 +37,7 @@ class TorchDtypes(GenericDtypes):
         return torch.get_default_dtype()
 
     def widest_float(self, like: Any) -> DType:
-        return torch.float32 if like.device.type == "mps" else torch.float64
+        return torch.float32 if like.device.type in _MAY_LACK_FLOAT64 else torch.float64
 
     def index(self, like: Array) -> DType:
         return torch.int64
@@ -67,6 +70,11 @@ class TorchReductions(GenericReductions):
         if torch.compiler.is_dynamo_compiling():  # Inductor's own sum adds long runs in order.
             return values.sum(dtype=self.backend.dtypes.widest_float(values)).to(values.dtype)
         return values.sum()
+
+    def all_within(self, values: Any, least: float, most: float) -> bool:
+        if cpu.CPU is not None and values.dtype in _FULL_PRECISION and internals.is_plain(values):
+            return cpu.CPU.within(values, least, most)
+        return super().all_within(values, least, most)
 
     def pick(self, values: Any, indices: Any, axis: int) -> Array:
         single = values.is_cuda and values.is_floating_point() and indices.shape[axis] == 1

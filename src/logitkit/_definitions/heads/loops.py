@@ -17,12 +17,12 @@ from collections.abc import Callable
 from math import inf
 from typing import Any, NamedTuple
 
-from ..._core.alignment import as_array, cast
+from ..._core.dtypes import as_array, cast
 from ..._core.errors import may_hold
 from ..._core.protocols import Backend, Rows
 from ..._core.types import Array, Arrays, Names, Operands
 from ..argmax import top_class
-from ..score import SKIP
+from ..labels import SKIP
 from ..shift import pack
 
 _WIDEST_BLOCK = 4096

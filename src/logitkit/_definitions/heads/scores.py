@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from ..._core.alignment import cast
+from ..._core.dtypes import cast
 from ..._core.protocols import Rows
 from ..._core.types import Array, Arrays, Names, Operands
 from .. import losses
 from ..information import KL, KL_GRAD
-from ..losses import Weights
-from ..score import SCORE_GRAD, SKIP
+from ..labels import SKIP
+from ..loss_weights import Weights
+from ..score import SCORE_GRAD
 from ..shift import pack
 from .loops import P_HEAD, Q_HEAD, HeadOps
 

@@ -20,8 +20,6 @@ KERNELS = {
     "log_softmax_grad": "softmax",
     "score": "score",
     "score_grad": "score",
-    "label_loss": "score",
-    "label_loss_grad": "score",
     "kl": "kl",
     "kl_grad": "kl",
     "keep_mask": "draw",

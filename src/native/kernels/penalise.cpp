@@ -1,11 +1,14 @@
 // Repetition, presence and frequency penalties. A class that occurs n > 0 times in `tokens` becomes
 //
 //   (x > 0 ? x / repetition : x * repetition) - (presence + n * frequency).
-#pragma once
-
-#include "kernels/along.h"
+#include "kernels/family.h"
+#include "kernels/tokens.h"
 
 namespace {
+
+SLOT(Repetition, "repetition", row, reals, operand);
+SLOT(Presence, "presence", row, reals, operand);
+SLOT(Frequency, "frequency", row, reals, operand);
 
 struct Penalise {
   template <class Row, class T = typename Row::Real>
@@ -21,6 +24,7 @@ struct Penalise {
       int64_t size = count_tokens(row, classes, counts);
       if (size < 0 || repetition != repetition || presence != presence || frequency != frequency) {
         row.fill(Output, [](At) LAMBDA { return splat(not_a_number<T>); });
+        run.tally->suspect = true;
         continue;
       }
       row.template fill<Unroll::unless_masked>(Output, [&](At at) LAMBDA { return row.x(at); });
@@ -63,3 +67,5 @@ struct Penalise {
 };
 
 }  // namespace
+
+KERNELS(whole_rows<Penalise, Tokens, Output>("penalise"));

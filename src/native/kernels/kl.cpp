@@ -4,11 +4,15 @@
 // negative, so nothing cancels. Near r = 0 a term is p (expm1(r) - r), by a series, and r comes
 // from the exact difference of the logits. An error in the constant part of r shows as u = sum(q -
 // p), and adds u^2 / 2 to the sum, which is taken out again.
-#pragma once
-
-#include "kernels/softmax.h"
+#include "kernels/family.h"
+#include "kernels/sum_exp.h"
 
 namespace {
+
+SLOT(Q, "q", entry, logits, operand);
+SLOT(Kl, "kl", row, reals, result);
+SLOT(GradKl, "grad_kl", row, reals, operand);
+SLOT(GradQ, "grad_q", entry, logits, result);
 
 // Where each saved value stands in `stats`. The first two are a SumExp each.
 enum KlStat { p_stats = 0, q_stats = 2, kl_offset = 4, kl_value, kl_rest, kl_stats_size };
@@ -149,14 +153,14 @@ struct KlGrad {
 
     // A logit has no gradient where min(logit, ceiling) is -inf.
     auto ceiling_of = [&](const KlSide<T>& side) LAMBDA {
-      Mask<T> still =
+      Mask<T> constant =
           (kl == infinity<T>) | (p_row.row_max == -infinity<T>) | side.exp.shift.saturated();
-      return still & (kl == kl) ? -infinity<T> : splat(infinity<T>);
+      return constant & (kl == kl) ? -infinity<T> : splat(infinity<T>);
     };
     Vec<T> p_ceiling = ceiling_of(pair.p), q_ceiling = ceiling_of(pair.q);
     Mask<T> both_move = lesser(p_ceiling, q_ceiling) > 0;
 
-    auto grad_x = rows.output(GradX), grad_q = rows.output(GradQ);
+    auto grad_x = rows.output(GradX), grad_q = rows.output(GradQ, true);
     bool wants_x = rows.has(GradX), wants_q = rows.has(GradQ);
     bool wants_temperature = rows.has(GradTemperature);
     auto sums = rows.template sum<1>([&](At at) LAMBDA {
@@ -184,3 +188,6 @@ struct KlGrad {
 };
 
 }  // namespace
+
+KERNELS(passes<KlDivergence, Q>("kl", kl_stats_size),
+        passes<KlGrad, Q, Stats, GradKl>("kl_grad", kl_stats_size));

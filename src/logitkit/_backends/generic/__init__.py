@@ -1,0 +1,11 @@
+"""Any library that conforms to the array API: no derivatives, tracing or kernels.
+
+The other backends are subclasses. `_core/protocols.py` says what each method is for.
+"""
+
+from .backend import GenericBackend
+from .dtypes import GenericDtypes
+from .reductions import GenericReductions
+from .seeds import GenericSeeds
+
+__all__ = ["GenericBackend", "GenericDtypes", "GenericReductions", "GenericSeeds"]

@@ -1,0 +1,213 @@
+"""The backend that all others extend: it runs an operation by a kernel or by its definition."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..._core.call import OpCall, with_rows
+from ..._core.operation import Operation
+from ..._core.protocols import Rows, is_portable, settings
+from ..._core.types import Array, Arrays, DType, Names, Operands, Shape
+from ..._definitions.threefry import threefry
+from ..._kernels import KernelFailure, Launcher
+from ..plans import Allocator, KernelCall, Layout, Runner
+from .across import AcrossAxes
+from .dtypes import GenericDtypes
+from .reductions import GenericReductions
+from .seeds import GenericSeeds
+
+T = TypeVar("T")
+
+_CACHED_ENTRIES = 2**19
+
+
+class GenericBackend:
+    Dtypes, Reductions, Seeds = GenericDtypes, GenericReductions, GenericSeeds
+
+    def __init__(self, namespace: Any, library: str, portable: bool = False) -> None:
+        if namespace is not None:
+            self.xp = namespace
+        self.library, self.portable = library, portable
+        self.dtypes, self.reduce = self.Dtypes(self), self.Reductions(self)
+        self.seeds = self.Seeds(self)
+
+    # Running
+
+    def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
+        """Run all of one public call's arithmetic. The first argument is its `Rows`."""
+        with np.errstate(all="ignore"):
+            return definition(*arguments)
+
+    def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
+        call = OpCall(op, rows.axis, want or op.default, None)
+        results = self.dispatch(call, with_rows(rows, operands))
+        if (recording := getattr(settings, "recording", None)) is not None:
+            recording.note(call, operands, results)
+        return results
+
+    def dispatch(self, call: OpCall, operands: Operands) -> Arrays:
+        """A call's results, with whatever derivatives the library has."""
+        return self.evaluate(call, operands)
+
+    def evaluate(self, call: OpCall, operands: Operands) -> Arrays:
+        """A call's results, with no derivatives."""
+        own = call.own(operands)
+        launcher = self.launcher_for(call, own)
+        if launcher is None:
+            return self._define_by_blocks(call, operands, own["x"])
+        x, slots = own["x"], own if launcher.within is None else call.prepare(self, own)
+        results = {name: self.allocator(call, name, own)(x) for name in call.want}
+        try:
+            launcher.launch(call.op.kernel, call.axis, slots | results)
+        except KernelFailure:
+            return call.define(self, operands)
+        return results
+
+    def _define_by_blocks(self, call: OpCall, operands: Operands, x: Array) -> Arrays:
+        """Step by step on a CPU, take a few rows at a time, so that temporaries stay cached."""
+        divisible = call.op.rowwise and call.axis > 0 and self.is_concrete_on_cpu(x)
+        if not divisible or math.prod(x.shape) < 2 * _CACHED_ENTRIES:
+            return call.define(self, operands)
+        length, size = x.shape[0], max(1, _CACHED_ENTRIES // math.prod(x.shape[1:]))
+        by_row = {
+            n: a for n, a in operands.items() if getattr(a, "ndim", 0) and a.shape[0] == length
+        }
+
+        def define(_: None, block: Arrays) -> tuple[None, Arrays]:
+            return None, call.define(self, operands | block)
+
+        return self.scan(define, None, by_row, size)[1]
+
+    def launcher(self, operands: Operands, axis: int) -> Launcher | None:
+        """Choose kernels by type, dtype, layout and device, never by values."""
+        return None
+
+    def launcher_for(self, call: OpCall, own: Operands) -> Launcher | None:
+        """None if the call is to run on its definition."""
+        launcher = None if self.portable or is_portable() else self.launcher(own, call.axis)
+        return launcher if launcher is not None and call.op.kernel in launcher.kernels else None
+
+    def allocator(
+        self, call: OpCall, name: str, own: Operands, shape: Shape | None = None
+    ) -> Allocator:
+        """What makes the memory for a kernel's result, given `x`. `shape` replaces its own."""
+        result, dtype, xp = call.op.results[name], call.dtype(name, self, own), self.xp
+        if result.size == "x":
+            return partial(xp.empty_like, dtype=dtype)
+        shape = result.shape(own, call.axis) if shape is None else shape
+        return lambda x: xp.empty(shape, dtype=dtype)
+
+    def code_path(self, x: Array) -> str:
+        launcher = self.launcher({"x": x}, x.ndim - 1)
+        return "definitions" if launcher is None else launcher.name
+
+    def is_eager(self) -> bool:
+        """Whether each step is run as it is called, so that fewer steps take less time."""
+        return True
+
+    def fuses_steps(self) -> bool:
+        return self.is_eager()
+
+    def scan(
+        self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Arrays, size: int
+    ) -> tuple[T, Arrays]:
+        length, parts = next(iter(arrays.values())).shape[0], []
+        for start in range(0, max(length, 1), size):
+            span = (slice(start, min(start + size, length)), ...)
+            carry, part = step(carry, {name: array[span] for name, array in arrays.items()})
+            parts.append(part)
+        return carry, {n: self.xp.concat([part[n] for part in parts], axis=0) for n in parts[0]}
+
+    # Plans. See `_backends/plans.py`.
+
+    array_types: tuple[type, ...] = ()
+    """The exact types of array that a plan may be made for."""
+    dtype_types: tuple[type, ...] = (np.dtype, type)
+    """The types of a `dtype=` argument."""
+    describe: Callable[[Any], Any]
+    """What a plan depends on in an array besides its sizes, or None if it may have none."""
+
+    def plan_context(self) -> Any:
+        """What a plan depends on besides the arguments, or None if none may be used just now."""
+        return None
+
+    def layout(self, array: Any) -> Layout:
+        raise NotImplementedError
+
+    def plan_runner(
+        self, call: OpCall, operands: Operands, shapes: dict[str, Shape]
+    ) -> Runner | None:
+        """What a plan does with its operands. `shapes` are those that the caller sees."""
+        return KernelCall.of(self, call, operands, shapes)
+
+    # Values and derivatives
+
+    def is_concrete_on_cpu(self, array: Any) -> bool:
+        from array_api_compat import is_lazy_array
+
+        return not is_lazy_array(array) and array.__dlpack_device__()[0] == 1
+
+    def defer(self, find_bad: Callable[[], Array]) -> None:
+        pass
+
+    def stop_gradient(self, array: Array) -> Array:
+        return array
+
+    def differentiating(self, *arrays: Any) -> bool:
+        return False
+
+    def if_differentiated(self, array: Array, then: Callable[[], Array], otherwise: Array) -> Array:
+        return then() if self.differentiating(array) else otherwise
+
+    # Where arrays live
+
+    def check_array(self, name: str, array: Array) -> None:
+        """Refuse an array of this library that cannot be computed on."""
+
+    def device(self, array: Any) -> Any:
+        return array.device
+
+    def from_numpy(self, array: Any, like: Array) -> Array:
+        """Copy a NumPy array to the library and device of `like`."""
+        if (array.dtype.itemsize < 4 and array.dtype.kind in "fV") or (
+            array.dtype == np.float64 and self.dtypes.widest_float(like) != self.xp.float64
+        ):
+            array = array.astype(np.float32)
+        return self.xp.asarray(array, device=self.device(like))
+
+    def check_device(self, name: str, array: Array, like: Array) -> Array:
+        """Return an array of this library, which must be on the device of `like`."""
+        if self.device(array) != self.device(like):
+            raise ValueError(
+                f"{name} is on {self.device(array)}, but must be with the logits on "
+                f"{self.device(like)}"
+            )
+        return array
+
+    def traces_host_arrays(self) -> bool:
+        """Whether even NumPy arrays are symbolic just now."""
+        return False
+
+    def is_static(self, size: int) -> bool:
+        return isinstance(size, int)
+
+    def size(self, array: Array) -> int:
+        return math.prod(array.shape)
+
+    def is_split(self, array: Array) -> bool:
+        return False
+
+    def across(self, axes: Shape) -> Any:
+        return AcrossAxes(self, axes)
+
+    def scalar(self, value: float, dtype: DType, like: Array) -> Array:
+        return self.xp.full((), value, dtype=dtype, device=self.device(like))
+
+    def arange(self, length: int, dtype: DType, like: Array) -> Array:
+        return self.xp.arange(length, dtype=dtype, device=self.device(like))
+
+    def threefry(self, *words: Array) -> tuple[Array, Array]:
+        return threefry(*words)

@@ -1,0 +1,87 @@
+"""What a plan does for tensors that require a gradient: one kernel forward, and one backward."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ..._core.alignment import missing_axes, with_full_rank
+from ..._core.call import OpCall, sum_to_shape
+from ..._core.operation import primal_of
+from ..._core.types import Arrays, Names, Operands, Shape
+from ..._kernels import KernelFailure
+from ..plans import KernelCall, Runner
+from . import internals
+from .autograd import AutogradState, run_with_gradient
+
+
+def with_gradient(
+    backend: Any,
+    call: OpCall,
+    operands: Operands,
+    shapes: dict[str, Shape],
+    names: Names,
+    requires_grad: Names,
+) -> Runner | None:
+    gradient = call.op.gradient_for(operands, requires_grad)
+    if gradient is None:
+        return None
+    state = AutogradState(backend, call, operands, names, requires_grad, gradient)
+    run = KernelCall.of(backend, state.forward, operands, shapes)
+    if run is None:
+        return None
+    state.run, state.run_gradient = run, _Backward(state, operands).run
+    return functools.partial(run_with_gradient, state)
+
+
+class _Backward:
+    """Its operands are as the user gave them, and so may lack some of the logits' axes."""
+
+    def __init__(self, state: AutogradState, operands: Operands) -> None:
+        assert state.backward is not None
+        self.backend, self.call, self.grad_names = state.backend, state.backward, state.grad_names
+        op, self.rank = self.call.op, operands["x"].ndim
+        # The result that stands in for x has the same shape, dtype and device.
+        self.kernel = KernelCall.of(
+            self.backend, self.call, {**operands, op.rows_from: operands["x"]}, {}
+        )
+        kept = (*state.saved, *state.numbers, *state.grad_names)
+        self.reads = [(n, n) for n in ("temperature", "where", *op.operands) if n in kept]
+        self.reads.append(("x", op.rows_from))
+        self.reshapes = state.requires_grad != ("x",)
+
+    def run(self, operands: Operands) -> Arrays:
+        # Grad mode is on for a second derivative. vmap and compiled autograd have other tensors.
+        plain = self.kernel is not None and internals.eager_mode() is False
+        for name in self.grad_names:
+            plain = plain and (name not in operands or internals.is_plain(operands[name]))
+        found = None
+        if plain:
+            slots = {}
+            for slot, name in self.reads:
+                slots[slot] = operands.get(name)
+            try:  # noqa: SIM105, as `suppress` takes longer than the kernel may
+                found = self.kernel(slots)  # type: ignore[misc]
+            except KernelFailure:
+                pass
+        if found is None:
+            found = self.backend.dispatch(self.call, self._with_full_rank(operands))
+        return self._shaped_as(operands, found) if self.reshapes else found
+
+    def _with_full_rank(self, operands: Operands) -> Operands:
+        call, full = self.call, {"temperature": None, "where": None, **operands}
+        for name, value in operands.items():
+            if isinstance(value, torch.Tensor):
+                full[name] = with_full_rank(value, call.record(name).extent, self.rank, call.axis)
+        return full
+
+    def _shaped_as(self, operands: Operands, found: Any) -> Arrays:
+        for name in self.call.want:
+            given = operands[primal_of(name)]
+            if given.shape != found[name].shape:
+                extent, shape = self.call.record(primal_of(name)).extent, list(given.shape)
+                for at in missing_axes(extent, given.ndim, self.rank, self.call.axis):
+                    shape.insert(at, 1)
+                total: Any = sum_to_shape(self.backend, found[name], shape)
+                found[name] = total.reshape(given.shape)
+        return found

@@ -1,0 +1,8 @@
+// The kernels that cut a row by rank or by mass, and so share FilteredRow.
+#include "kernels/draw.h"
+#include "kernels/family.h"
+#include "kernels/filters.h"
+#include "kernels/top_k.h"
+
+KERNELS(whole_rows<KeepMask, Keep>("keep_mask"), whole_rows<Filter, Output>("filter"),
+        whole_rows<Draw, Draws>("draw", 0, draw_cost), whole_rows<TopIndices, Indices>("top_k"));
