@@ -7,6 +7,7 @@ import numpy as np
 from benchmarks.frameworks import load
 from benchmarks.frameworks.base import as_tuple
 from benchmarks.harness import OURS
+from logitkit.validate._common.host import as_array, to_logits
 
 # The plain code's own rounding sets these.
 TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
@@ -97,11 +98,7 @@ def check_for(framework, case, shape, dtype):
 
 
 def to_host(x):
-    if hasattr(x, "detach"):
-        x = x.detach().cpu().double().numpy()
-    elif hasattr(x, "get"):  # CuPy
-        x = x.astype(np.float32).get()
-    return np.asarray(x, np.float64)
+    return to_logits(as_array(x))
 
 
 def _slices(x):

@@ -24,8 +24,8 @@ GIVES = {
 def resolve(node, roots):
     """The CuPy object that an expression names, or None. It raises where CuPy has no such thing."""
     match node:
-        case ast.Name(name) | ast.Attribute(attr=name) if name == "xp":
-            return roots.get("xp")
+        case ast.Attribute(attr="xp" | "module" as name):
+            return roots.get(name)
         case ast.Name(name):
             return roots.get(name)
         case ast.Attribute(value, name) if (owner := resolve(value, roots)) is not None:
@@ -42,8 +42,10 @@ def resolve(node, roots):
             return GIVES.get(called)
 
 
-def faults(text, roots):
-    for node in ast.walk(ast.parse(text)):
+def faults(tree, roots):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef) and node.name == "CuPy" and "module" not in roots:
+            yield from faults(node, {"module": cupy, **ARRAYS, "array": None})  # validate's adapter
         try:
             resolve(node, roots)
         except (AttributeError, TypeError) as error:
@@ -58,10 +60,10 @@ def roots_of(path):
 
 if __name__ == "__main__":
     for planted in "cupy.indices(s, sparse=True)", "self.xp.errstate", "x.data.address":
-        assert list(faults(planted, roots_of(Path("cupy.py")))), planted
+        assert list(faults(ast.parse(planted), roots_of(Path("cupy.py")))), planted
     found = [
         f"{path}:{fault}"
         for path in sorted(SOURCE.rglob("*.py"))
-        for fault in faults(path.read_text(encoding="utf-8"), roots_of(path))
+        for fault in faults(ast.parse(path.read_bytes()), roots_of(path))
     ]
     sys.exit("\n".join(found) or None)

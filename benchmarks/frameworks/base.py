@@ -15,7 +15,7 @@ def _made(*owner):
 
 
 class Framework(Meter):
-    """A subclass has `plain`, `array`, `array_type` and `call`."""
+    """A subclass has `adapter`, `plain`, `array_type` and `call`."""
 
     float32 = np.float32
 
@@ -25,6 +25,9 @@ class Framework(Meter):
 
     def begin_cell(self):
         """Forget what the last cell compiled."""
+
+    def array(self, values, dtype):
+        return self.adapter.asarray(values, dtype or values.dtype.name)
 
     def seed(self, number):
         return number

@@ -2,21 +2,15 @@
 
 import cupy
 import cupyx.scipy.special
-import numpy as np
 
 from benchmarks.frameworks.numpy import NumPy
 from benchmarks.plain.numpy import SciPy
+from logitkit.validate._common import adapters
 
 
 class CuPy(NumPy):
-    array_type = cupy.ndarray
+    adapter, array_type = adapters.CuPy(), cupy.ndarray
     plain = SciPy(cupy, cupyx.scipy.special)
-
-    def array(self, values, dtype):
-        values = super().array(values, dtype)
-        if dtype == "bfloat16":
-            return cupy.asarray(values.view(np.uint16)).view(values.dtype)
-        return cupy.asarray(values)
 
     def finish(self, result):
         cupy.cuda.Device().synchronize()

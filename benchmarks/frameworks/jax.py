@@ -1,10 +1,10 @@
 """JAX arrays under `jax.jit`."""
 
 import jax
-import jax.numpy as jnp
 
 from benchmarks.frameworks.base import Framework, as_tuple
 from benchmarks.plain.jax import JaxNN
+from logitkit.validate._common import adapters
 
 
 class Jitted:
@@ -22,12 +22,12 @@ class Jitted:
 class Jax(Framework):
     array_type, plain = jax.Array, JaxNN()
 
-    def array(self, values, dtype):
-        values = values.astype(jnp.dtype(dtype), copy=False) if dtype else values
-        return jax.device_put(values, jax.devices(self.device)[0])
+    @property
+    def adapter(self):
+        return adapters.Jax(jax.devices(self.device)[0])
 
     def seed(self, number):
-        return jax.device_put(jax.random.key(number), jax.devices(self.device)[0])
+        return jax.device_put(jax.random.key(number), self.adapter.device)
 
     def finish(self, result):
         jax.block_until_ready(result)

@@ -6,10 +6,11 @@ import numpy as np
 
 from benchmarks.frameworks.base import Framework
 from benchmarks.plain.numpy import SciPy
+from logitkit.validate._common import adapters
 
 
 class NumPy(Framework):
-    array_type = np.ndarray
+    adapter, array_type = adapters.Adapter(), np.ndarray
 
     @cached_property
     def plain(self):
@@ -19,10 +20,8 @@ class NumPy(Framework):
 
     def array(self, values, dtype):
         if dtype == "bfloat16":
-            from ml_dtypes import bfloat16
-
-            return values.astype(bfloat16)
-        return values
+            import ml_dtypes  # noqa: F401 (it teaches NumPy the dtype)
+        return super().array(values, dtype)
 
     def plain_function(self, name, dtype):
         """SciPy has no bfloat16, so its users widen first."""

@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.frameworks.base import Framework, as_tuple
 from benchmarks.plain.torch import Functional
+from logitkit.validate._common import adapters
 
 
 class Eager(Framework):
@@ -18,8 +19,9 @@ class Eager(Framework):
 
         return getattr(Processors(), name)
 
-    def array(self, values, dtype):
-        return torch.from_numpy(values).to(self.device).to(dtype and getattr(torch, dtype))
+    @property
+    def adapter(self):
+        return adapters.Torch(self.device)
 
     def finish(self, result):
         if self.device == "cuda":

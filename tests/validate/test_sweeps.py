@@ -11,7 +11,7 @@ from logitkit.validate import audit
 from logitkit.validate._audit.cases import hard_cases
 from logitkit.validate._audit.gradients import exact_gradient, upstream_gradient
 from logitkit.validate._audit.trial import Subject
-from logitkit.validate._common.backends import find_backends
+from logitkit.validate._common.adapters import find_backends
 
 
 def edited(edit):

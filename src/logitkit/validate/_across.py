@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._common.backends import Backend, Function, find_backends
+from ._common.adapters import Adapter, Function, find_backends
 from ._common.host import as_array, dtype_name, is_floating, require_real, to_numpy
 from ._common.report import Report, one_line, table
 
@@ -133,7 +133,7 @@ def across_backends(
 def _run(
     fn: Function,
     inputs: Sequence[_HostArray],
-    backend: Backend,
+    backend: Adapter,
     mode: str,
     judge: "_Judge",
     gradients: bool,
@@ -176,7 +176,7 @@ def _leaves(result: Any) -> list[Any]:
     return [] if result is None else [result]
 
 
-def _weighted_sum(fn: Function, outputs: Sequence[_HostArray], backend: Backend) -> Function:
+def _weighted_sum(fn: Function, outputs: Sequence[_HostArray], backend: Adapter) -> Function:
     """Reduce `fn` to a scalar. The weights are random, as a softmax's plain sum is constant."""
     rng = np.random.default_rng(0)
     weights = {
@@ -201,7 +201,7 @@ class _Judge:
         self.references: dict[str, tuple[str, Sequence[_HostArray]]] = {}
 
     def error(
-        self, what: str, outputs: Sequence[_HostArray], backend: Backend, problems: list[str]
+        self, what: str, outputs: Sequence[_HostArray], backend: Adapter, problems: list[str]
     ) -> float | None:
         """Return the largest scaled difference, and add what is out of line to `problems`."""
         source, references = self.references.setdefault(what, (backend.name, outputs))

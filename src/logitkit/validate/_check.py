@@ -13,7 +13,7 @@ from logitkit import code_path, cross_entropy, log_softmax, logsumexp, portable,
 from .._kernels.cpu import explain_missing
 from ._audit import OPS, audit
 from ._audit.report import AuditReport
-from ._common.backends import Backend, find_backends
+from ._common.adapters import Adapter, find_backends
 from ._common.host import FORMATS
 from ._common.report import Report, one_line, table
 
@@ -96,7 +96,7 @@ def check_install(names: Iterable[str] | None, progress: Callable[[float], None]
     return InstallReport(paths, raised, not_run, cpu_kernels)
 
 
-def _refusal(backend: Backend) -> str:
+def _refusal(backend: Adapter) -> str:
     """Return logitkit's reason for refusing a library that is too old, or ""."""
     try:
         _path(backend, "float32")
@@ -105,12 +105,12 @@ def _refusal(backend: Backend) -> str:
     return ""
 
 
-def _path(backend: Backend, dtype: str) -> str:
+def _path(backend: Adapter, dtype: str) -> str:
     with backend.scope([dtype]):
         return code_path(backend.asarray(np.zeros((2, 3)), dtype))
 
 
-def _check_backend(backend: Backend) -> Iterator[tuple[float, PathResult]]:
+def _check_backend(backend: Adapter) -> Iterator[tuple[float, PathResult]]:
     """Audit the default path, then the definitions. Yield the share done and each result."""
     settings: list[Callable[[], Any]] = [contextlib.nullcontext, portable]
     audited = set()
@@ -128,7 +128,7 @@ def _check_backend(backend: Backend) -> Iterator[tuple[float, PathResult]]:
                 yield done / len(settings), PathResult(backend.name, path, in_use, dtypes, audits)
 
 
-def _audit_path(backend: Backend, path: str, in_use: bool, dtypes: list[str]) -> list[AuditReport]:
+def _audit_path(backend: Adapter, path: str, in_use: bool, dtypes: list[str]) -> list[AuditReport]:
     losses = functools.partial(cross_entropy, reduction="none")
     functions: list[Any] = [softmax, log_softmax, logsumexp, losses]
     # Only hand-written kernels have blocks and strides to get wrong.

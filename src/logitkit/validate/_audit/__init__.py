@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._common.backends import Function, find_backends
+from .._common.adapters import Function, find_backends
 from .._common.host import FORMATS, dtype_name
 from .cases import Case, hard_cases
 from .layouts import strided_layouts

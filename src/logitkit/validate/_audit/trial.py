@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._common.backends import Backend, Function
+from .._common.adapters import Adapter, Function
 from .._common.host import Floats, as_array, dtype_name, to_logits
 from .._common.report import one_line
 from .cases import Case
@@ -52,7 +52,7 @@ class Subject:
 
     fn: Function
     op: str
-    backend: Backend
+    backend: Adapter
     gradients: bool
     baseline: Function | None = None
 

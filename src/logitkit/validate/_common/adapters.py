@@ -1,4 +1,7 @@
-"""Find the installed array libraries and their devices, and run functions on them."""
+"""An adapter to each array library: find its devices, move arrays there, and run functions.
+
+The tests and the benchmarks use these too. `host.to_numpy` brings arrays back.
+"""
 
 import contextlib
 import importlib
@@ -16,7 +19,7 @@ from .report import one_line
 Function = Callable[..., Any]
 
 
-class Backend:
+class Adapter:
     """One library on one device. This base class serves NumPy."""
 
     module_name: ClassVar[str] = "numpy"
@@ -25,8 +28,9 @@ class Backend:
     compiles_each_shape: ClassVar[bool] = False
     strides: ClassVar[Literal["any", "non-negative", "none"]] = "any"  # that a view can have
 
-    def __init__(self, name: str, module: Any, device: Any = None) -> None:
-        self.name, self.module, self.device = name, module, device
+    def __init__(self, device: Any = None, label: str = "") -> None:
+        self.module, self.device = importlib.import_module(self.module_name), device
+        self.name = f"{self.module_name.partition('.')[0]}:{label}".rstrip(":")
 
     @classmethod
     def devices(cls, module: Any) -> dict[str, Any]:
@@ -36,9 +40,13 @@ class Backend:
     def supports(self, dtype: str) -> bool:
         return dtype != "bfloat16"
 
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        """Move an array to the device. On a CPU it may keep its memory and strides."""
+        return self.module.asarray(array)
+
     def asarray(self, values: NDArray[Any], dtype: str) -> Any:
-        """Copy host values to the device. Call it inside `scope`."""
-        return self.module.asarray(values.astype(dtype, order="C"))
+        """A contiguous copy in `dtype`, on the device. Call it inside `scope`."""
+        return self.from_numpy(values.astype(dtype, order="C"))
 
     def owns(self, x: Any) -> bool:
         """Whether `x` belongs to this library and device."""
@@ -46,7 +54,7 @@ class Backend:
 
     @contextlib.contextmanager
     def scope(self, dtypes: Iterable[str]) -> Iterator[None]:
-        """Get ready for arrays of these dtypes. Results are judged, so warnings are dropped."""
+        """Select the device, and allow these dtypes. Warnings are dropped: results are judged."""
         settings = self._settings("float64" in dtypes)
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), settings:
             yield
@@ -70,7 +78,7 @@ def _floating_positions(arrays: Sequence[Any]) -> list[int]:
     return [i for i, x in enumerate(arrays) if is_floating(dtype_name(x.dtype))]
 
 
-class _Torch(Backend):
+class Torch(Adapter):
     module_name = "torch"
     compiler = "torch.compile"
     differentiates = True
@@ -88,9 +96,15 @@ class _Torch(Backend):
     def supports(self, dtype: str) -> bool:
         return (self.device.type, dtype) != ("mps", "float64")
 
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        if array.dtype.name == "bfloat16":
+            return self.from_numpy(array.view(np.int16)).view(self.module.bfloat16)
+        return self.module.from_numpy(array).to(self.device)
+
     def asarray(self, values: NDArray[Any], dtype: str) -> Any:
-        host = values.astype("float32" if dtype == "bfloat16" else dtype, order="C")
-        return self.module.from_numpy(host).to(self.device, getattr(self.module, dtype))
+        if dtype == "bfloat16":  # NumPy knows it only if ml_dtypes is installed
+            return super().asarray(values, "float32").bfloat16()
+        return super().asarray(values, dtype)
 
     def owns(self, x: Any) -> bool:
         return compat.is_torch_array(x) and x.device == self.device
@@ -107,7 +121,7 @@ class _Torch(Backend):
     def gradients(self, scalar_fn: Function, arrays: Sequence[Any]) -> Sequence[Any]:
         leaves = [arrays[i].requires_grad_() for i in _floating_positions(arrays)]
         with self.module.enable_grad():
-            # A function may write to a copy, but not to a leaf.
+            # The function may work in place, which autograd forbids on a leaf.
             scalar = scalar_fn(*(x.clone() for x in arrays))
         if not scalar.requires_grad:
             return [self.module.zeros_like(leaf) for leaf in leaves]
@@ -121,7 +135,7 @@ class _Torch(Backend):
         return lambda upstream: self.module.autograd.grad(result, x, upstream)[0]
 
 
-class _Jax(Backend):
+class Jax(Adapter):
     module_name = "jax"
     compiler = "jax.jit"
     compiles_each_shape = True
@@ -138,19 +152,18 @@ class _Jax(Backend):
     def supports(self, dtype: str) -> bool:
         return True
 
-    def asarray(self, values: NDArray[Any], dtype: str) -> Any:
-        return self.module.device_put(values.astype(self.module.numpy.dtype(dtype)), self.device)
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        return self.module.device_put(array, self.device)
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, self.module.Array) and x.devices() == {self.device}
 
     @contextlib.contextmanager
     def _settings(self, needs_float64: bool) -> Iterator[None]:
-        jax = self.module
-        # Older releases keep the switch in jax.experimental.
-        enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+        from ..._backends.jax.internals import enable_x64
+
         width = enable_x64(True) if needs_float64 else contextlib.nullcontext()
-        with width, jax.default_device(self.device):
+        with width, self.module.default_device(self.device):
             yield
 
     def compile(self, fn: Function) -> Function:
@@ -164,13 +177,18 @@ class _Jax(Backend):
         return lambda upstream: pull_back(upstream)[0]
 
 
-class _CuPy(Backend):
+class CuPy(Adapter):
     module_name = "cupy"
 
     @classmethod
     def devices(cls, module: Any) -> dict[str, Any]:
         # CuPy imports without a driver or a card, and this call then raises.
         return {f"cuda:{index}": index for index in range(module.cuda.runtime.getDeviceCount())}
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        if array.dtype.name == "bfloat16":
+            return self.module.asarray(array.view(np.uint16)).view(array.dtype)
+        return self.module.asarray(array)
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, self.module.ndarray) and x.device.id == self.device
@@ -179,7 +197,7 @@ class _CuPy(Backend):
         return self.module.cuda.Device(self.device)
 
 
-class _Dask(Backend):
+class Dask(Adapter):
     module_name = "dask.array"
     strides = "none"
 
@@ -187,33 +205,36 @@ class _Dask(Backend):
         return isinstance(x, self.module.Array)
 
 
-class _Strict(Backend):
+class Strict(Adapter):
     module_name = "array_api_strict"
     strides = "none"
 
     def supports(self, dtype: str) -> bool:
         return dtype not in FORMATS or hasattr(self.module, dtype)
 
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        return self.module.asarray(array, device=self.device)
+
     def owns(self, x: Any) -> bool:
         return hasattr(x, "__array_namespace__") and x.__array_namespace__() is self.module
 
 
-LIBRARIES: dict[str, type[Backend]] = {
-    "numpy": Backend,
-    "torch": _Torch,
-    "jax": _Jax,
-    "cupy": _CuPy,
-    "dask": _Dask,
-    "array_api_strict": _Strict,
+LIBRARIES: dict[str, type[Adapter]] = {
+    "numpy": Adapter,
+    "torch": Torch,
+    "jax": Jax,
+    "cupy": CuPy,
+    "dask": Dask,
+    "array_api_strict": Strict,
 }
 
 
-def find_backends(names: Iterable[str] | None = None) -> tuple[list[Backend], dict[str, str]]:
+def find_backends(names: Iterable[str] | None = None) -> tuple[list[Adapter], dict[str, str]]:
     """Return the backends that match names like "torch" or "torch:cuda", and why others cannot run.
 
     Only the libraries that are named are imported; `None` names them all.
     """
-    found: dict[str, Backend] = {}
+    found: dict[str, Adapter] = {}
     absent = {}
     for name in [names] if isinstance(names, str) else LIBRARIES if names is None else names:
         library = name.partition(":")[0]
@@ -228,7 +249,7 @@ def find_backends(names: Iterable[str] | None = None) -> tuple[list[Backend], di
             missing = isinstance(error, ModuleNotFoundError) and error.name == library
             absent[name] = "not installed" if missing else one_line(error)
             continue
-        on_each = [kind(f"{library}:{k}".rstrip(":"), module, v) for k, v in devices.items()]
+        on_each = [kind(device, label) for label, device in devices.items()]
         matches = {one.name: one for one in on_each if f"{one.name}:".startswith(f"{name}:")}
         found |= matches
         if not matches:
