@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 import logitkit as lk
 from logitkit.validate import audit
 from logitkit.validate._audit.cases import hard_cases
-from logitkit.validate._audit.gradients import exact_gradient, upstream_gradient
+from logitkit.validate._audit.gradients import exact_gradient, random_grad_output
 from logitkit.validate._audit.trial import Subject
 from logitkit.validate._common.adapters import find_backends
 
@@ -116,7 +116,7 @@ def test_the_reference_gradient_matches_autograd(op):
         y = torch.nn.functional.cross_entropy(x, torch.tensor(case.labels), reduction="none")
     else:
         y = getattr(torch, op)(x, -1)
-    upstream = upstream_gradient(y.detach().numpy(), "float64")
+    upstream = random_grad_output(y.detach().numpy(), "float64")
     y.backward(torch.tensor(upstream))
     np.testing.assert_allclose(
         exact_gradient(op, case, upstream, "float64").value, x.grad, atol=1e-14

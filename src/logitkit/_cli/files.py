@@ -13,7 +13,7 @@ from ..validate._common.host import FP8_ADVICE, list_some
 _WITH_KEY = re.compile(r"(.+?\.(?:npz|safetensors)):(.*)", re.IGNORECASE | re.DOTALL)
 _PICKLES = re.compile(r".*\.(pt|pth|ckpt|pkl|pickle)(:.*)?", re.IGNORECASE)
 
-# NumPy's words for a file that it cannot read, and ours.
+# A phrase of NumPy's error message, and the cause that we report for it.
 _CAUSES = {
     "EOF": "is empty or truncated",
     "greater than file size": "is truncated: it holds less data than its header declares",
@@ -51,7 +51,7 @@ def load(name: str) -> Any:
         raise
     except OSError as error:
         raise ValueError(f"{path}: {error.strerror or error}") from error
-    except Exception as error:  # each parser lets errors of its own out
+    except Exception as error:  # each format's parser raises its own exception types
         message = str(error).partition("\n")[0]
         causes = (cause for words, cause in _CAUSES.items() if words in message)
         raise ValueError(f"{path} {next(causes, f'cannot be read: {message}')}") from error

@@ -5,7 +5,7 @@ import time
 
 
 class Progress:
-    """A percentage on stderr, once the work has proved long. A log gets a line a tenth."""
+    """Shows a percentage after a delay: in place on a terminal, and else a line for each 10%."""
 
     DELAY_SECONDS = 2.0
 

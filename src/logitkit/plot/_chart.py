@@ -15,11 +15,11 @@ from ..validate._common.host import Floats
 GREY = "0.72"
 
 _WIDTH, _HEIGHT = 7.0, 3.6  # inches
-_GROUP = 0.84  # of the distance between two names
+_GROUP = 0.84  # a group of bars fills this share of the distance between two names
 _SMALL = 8  # the font size of percentages
 _LEGEND_FONT = 9
 _POINTS_A_CHARACTER = 0.62  # of the font size, on average
-_LINE = 1.25  # of the font size
+_LINE = 1.25  # the height of a line, in font sizes
 _LONGEST_SLANTED = 14  # characters; longer names turn the chart on its side
 _LINE_LENGTH, _MOST_LINES = 32, 4
 
@@ -33,7 +33,7 @@ def _text_width(characters: int, font_size: float) -> float:
 
 
 def _wrap(name: str) -> str:
-    """Break a long name into lines. A very long one loses its middle, as ends tell paths apart."""
+    """Break a long name into lines. A very long one loses its middle: paths differ at the end."""
     lines = textwrap.wrap(name, _LINE_LENGTH)
     if len(lines) > _MOST_LINES:
         lines = [*lines[: _MOST_LINES - 1], f"\N{HORIZONTAL ELLIPSIS}{name[1 - _LINE_LENGTH :]}"]
@@ -60,7 +60,7 @@ class Chart:
             pyplot.setp(ticks, rotation=40, ha="right", rotation_mode="anchor")
 
     def _figure_size(self, names: list[str]) -> tuple[float, float]:
-        """Grow along the names until each bar has a line of text to itself."""
+        """A size at which each bar is at least as thick as a line of text."""
         lines = max(name.count("\n") + 1 for name in names)
         group = max(self.series * _SMALL * _LINE / _GROUP, 12 * _LINE * lines + 4)
         inches = min(self.groups * group / 72 + 1.2, 60)
@@ -81,13 +81,13 @@ class Chart:
     def write(self, bars: Any, probabilities: Floats) -> None:
         """Put each bar's percentage at its end."""
         pitch = self._points()[0] / self.groups * (_GROUP / self.series if self.series > 1 else 1)
-        level = self.sideways or _text_width(len("10.0%"), _SMALL) <= pitch
+        horizontal = self.sideways or _text_width(len("10.0%"), _SMALL) <= pitch
         self.ax.bar_label(
             bars,
             [percent(probability) for probability in probabilities],
             padding=2,
-            fontsize=min(_SMALL, pitch / 1.1),  # the caller's axes cannot grow
-            rotation=0 if level else 90,
+            fontsize=min(_SMALL, pitch / 1.1),  # shrink to fit the caller's own axes
+            rotation=0 if horizontal else 90,
             usetex=False,
         )
 
@@ -95,11 +95,11 @@ class Chart:
         ax = self.ax
         along, across = self._points()
         if self.sideways:
-            across *= 0.65  # the names take the rest once the figure is laid out
-        level = not self.sideways and not ax.texts[-1].get_rotation()
-        room = 6 + (_SMALL if level else _text_width(len("100.0%"), _SMALL))
-        # Any bar can be the longest, so no corner is safe: the legend gets a strip at the top,
-        # inside the axes, which leaves the place of a title free.
+            across *= 0.65  # the layout will give about a third of the width to the names
+        horizontal = not self.sideways and not ax.texts[-1].get_rotation()
+        room = 6 + (_SMALL if horizontal else _text_width(len("100.0%"), _SMALL))
+        # A bar could reach any corner, so the legend gets an empty strip at the top. That is
+        # inside the axes, to leave room for a title.
         strip = self._add_legend(across if self.sideways else along) if legend else 0
         if self.sideways:
             top = (self.peak or 1) / max(1 - room / across, 0.3)

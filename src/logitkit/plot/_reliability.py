@@ -70,7 +70,7 @@ def reliability(
             label="gap to confidence",
         ),
         *ax.plot([0, 1], [0, 1], "--", color="0.4", linewidth=1, label="calibrated"),
-        # A wide gap in a bin of few rows is noise.
+        # Each bin's share of the rows shows whether its gap is just noise.
         *ax.plot(
             centres, count / found.rows, "ko", mec="white", clip_on=False, label="share of rows"
         ),
@@ -85,7 +85,7 @@ def reliability(
         borderaxespad=0,
         columnspacing=1.2,
     )
-    # Any bin can be all right, so no corner is safe: the legend gets a strip above 100%.
+    # Any bar could reach 100%, so the legend gets an empty strip above that.
     strip = min(legend.get_window_extent().height / ax.bbox.height + 0.02, 0.6)
     ax.set(xlim=(0, 1), ylim=(0, 1 / (1 - strip)), xlabel="confidence", ylabel="accuracy")
     for scale in ax.xaxis, ax.yaxis:

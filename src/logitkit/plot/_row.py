@@ -33,7 +33,7 @@ class Row:
         names = _in_class_order(range(classes) if labels is None else labels, classes)
         require_count(top, "top", 1)
 
-        folds = classes > top + 1  # one left over may as well have its name
+        folds = classes > top + 1  # a bar for "1 others" may as well show that entry
         order = np.argsort(-self.logits, kind="stable") if folds or ranked else np.arange(classes)
         self.shown, self.rest = np.split(order, [top if folds else classes])
         self.names = [_visible(str(names[i])) for i in self.shown.tolist()]
@@ -41,7 +41,7 @@ class Row:
             self.names.append(f"{self.rest.size:,} others")
 
     def fold(self, mass: Floats) -> Floats:
-        """Return the height of each bar."""
+        """Return the height of each bar: the shown entries, then the sum of the rest."""
         heights = mass[self.shown]
         return np.append(heights, mass[self.rest].sum()) if self.rest.size else heights
 

@@ -121,8 +121,8 @@ def across_backends(
     judge = _Judge(inputs, tolerance)
     runs = []
     for backend in found:
-        if lacking := [x.dtype for x in inputs if not backend.supports(x.dtype)]:
-            absent[backend.name] = f"has no {lacking[0]}"
+        if unsupported := [x.dtype for x in inputs if not backend.supports(x.dtype)]:
+            absent[backend.name] = f"has no {unsupported[0]}"
             continue
         for mode in ["eager", backend.compiler] if compiled and backend.compiler else ["eager"]:
             runs.append(_run(fn, inputs, backend, mode, judge, gradients))
@@ -157,10 +157,10 @@ def _run(
             floating = all(any(is_floating(x.dtype) for x in xs) for xs in (inputs, outputs))
             if gradients and backend.differentiates and floating and not problems:
                 stage = "in the gradient: "
-                slopes = backend.gradients(
+                grads = backend.gradients(
                     _weighted_sum(call, outputs, backend), [backend.asarray(*x) for x in inputs]
                 )
-                outputs = [_HostArray.of(x) for x in slopes]
+                outputs = [_HostArray.of(x) for x in grads]
                 errors["gradient_error"] = judge.error("gradient", outputs, backend, problems)
     except Exception as error:
         return Run(backend.name, mode, "raised", **errors, detail=stage + one_line(error))
@@ -203,7 +203,7 @@ class _Judge:
     def error(
         self, what: str, outputs: Sequence[_HostArray], backend: Adapter, problems: list[str]
     ) -> float | None:
-        """Return the largest scaled difference, and add what is out of line to `problems`."""
+        """Return the largest scaled difference, and describe each mismatch in `problems`."""
         source, references = self.references.setdefault(what, (backend.name, outputs))
         if references is outputs:
             return None
@@ -243,8 +243,9 @@ class _Judge:
 def _scaled_difference(got: NDArray[Any], want: NDArray[Any]) -> NDArray[Any]:
     same = (got == want) | (np.isnan(got) & np.isnan(want))
     got, want = (x.astype(np.result_type(x, np.float64)) for x in (got, want))
-    # The clip keeps a mask value from excusing every error, and noise around 0 from being one.
+    # Errors are relative to at most 1, so that a mask of -1e9 hides none, and to at least 0.01,
+    # so that noise around 0 passes.
     scale = np.clip(np.abs(want).max(where=np.isfinite(want), initial=0), 0.01, 1)
     difference = np.abs(got - want) / np.maximum(np.abs(want), scale)
-    # Unequal 64-bit integers can round to the same float.
+    # Unequal entries with no positive difference are NaN, or int64s that round to one float.
     return np.where(same, 0.0, np.where(difference > 0, difference, np.inf))

@@ -32,7 +32,7 @@ class PathResult:
 
     @property
     def broken_conventions(self) -> list[str]:
-        """The audit's conventions are logitkit's own, so here they bind."""
+        """An audit forgives other conventions than logitkit's, but logitkit must follow them."""
         return [
             f"{report.op} in {finding.dtype}, {finding.case}: {finding.detail}"
             for report in self.audits

@@ -85,7 +85,7 @@ def audit(
         raise ValueError(f"gradients is True, but {target.name} has none; use torch or jax")
 
     subject = Subject(fn, op, target, target.differentiates and gradients is not False, baseline)
-    if baseline:  # one that computes something else would excuse anything
+    if baseline:  # a baseline that computes something else would excuse every fault
         first = Subject(baseline, op, target, False).attempt(hard_cases(names[0])[0], names[0])
         if first.finding and first.shows("wrong"):
             raise ValueError(f"baseline is no {op}: on an ordinary row it {first.finding.detail}")
@@ -101,7 +101,7 @@ def audit(
     trials = [subject.attempt(case, dtype) for dtype in names for case in hard_cases(dtype) + swept]
 
     findings += [trial.finding for trial in trials if trial.finding]
-    findings += dict.fromkeys(habit for trial in trials for habit in trial.habits)
+    findings += dict.fromkeys(remark for trial in trials for remark in trial.remarks)
     findings.sort(key=lambda finding: KINDS.index(finding.kind))
     worst_ulp = {dtype: max(t.ulp for t in trials if t.dtype == dtype) for dtype in names}
     report = AuditReport(
@@ -141,7 +141,7 @@ def _shrink(subject: Subject, failure: Trial, kind: str) -> Trial:
     fewer = next(filter(None, alone), None) or _bisect(lambda n: attempt(case, slice(n)), 1, rows)
     failure = fewer or failure
     case = failure.case
-    # Three classes are as readable as fewer, and the live entries of a row must not all go.
+    # Stop at three classes, which is readable enough, and keep a live entry in every row.
     passing = max(2, int((case.logits != -np.inf).argmax(axis=1).max()))
     return (
         _bisect(lambda n: attempt(case, slice(None), n), passing, case.logits.shape[1]) or failure

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from .._common.host import FORMATS, Floats
 from .layouts import CONTIGUOUS
 
-# More terms than a float16 sum can hold, and no multiple of a vector width.
+# Above float16's largest number, so that a sum of ones overflows, and odd.
 LONG_ROW = 70_001
 
 

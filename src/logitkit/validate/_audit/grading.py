@@ -19,9 +19,10 @@ class Grade(NamedTuple):
 
 
 def grade(got: Floats, want: Exact, dtype: str, logarithmic: bool, terms: int = 0) -> Grade:
-    """Hold `got` to the bound `(8 + 2d) eps`. Beyond it, tell lost digits from wrong values.
+    """RIGHT within `(8 + 2d) eps`, IMPRECISE within the textbook formula's error, else WRONG.
 
-    The bound is for values. A gradient may also lose what a plain sum of `terms` terms does.
+    d is an entry's distance from the maximum. A gradient is also allowed the error of a sequential
+    sum of `terms` numbers.
     """
     eps, smallest_normal, largest = FORMATS[dtype]
     with np.errstate(all="ignore"):
@@ -29,17 +30,17 @@ def grade(got: Floats, want: Exact, dtype: str, logarithmic: bool, terms: int = 
         exempt = (
             (np.isinf(got) & (got == overflows))
             | (np.isnan(got) & np.isnan(want.value))
-            # Half precision is computed in float32, so only its subnormals may be flushed.
+            # Only float32's subnormals may be flushed to 0, as half precision is computed in it.
             | (np.maximum(np.abs(got), want.scale) < min(smallest_normal, 2.0**-126))
         )
         error = np.where(exempt, 0.0, np.abs((got - want.value) - want.residual))
         error = np.where(np.isnan(error), np.inf, error)
         scale = np.maximum(np.where(np.isfinite(want.scale), want.scale, 1.0), smallest_normal)
         ulp = error / np.ldexp(eps, np.frexp(scale)[1] - 1)
-        # Further from the maximum than this, an entry underflows and earns no more slack.
+        # Further from the maximum than this, an entry underflows, so the bound stops growing.
         distance = np.minimum(want.distance, -np.log(smallest_normal * eps))
         bound = (8 + 2 * distance) * eps
-        # The textbook formulas round at 1 inside the logarithm, and lose digits in long sums.
+        # log(1 + tiny) has an absolute error, not a relative one, and long sums lose digits.
         textbook = np.maximum(bound, eps**0.5) * (np.maximum(scale, 1) if logarithmic else scale)
         summed = bound + terms / 2 * min(eps, FORMATS["float32"].eps)
         level = (error > np.minimum(summed * scale, textbook)).astype(int) + (error > textbook)

@@ -10,7 +10,7 @@ from .._common.host import Floats
 
 
 class Layout(NamedTuple):
-    """A view of a buffer. A kernel that takes it for contiguous still reads inside the buffer."""
+    """A view of a buffer, large enough that a kernel which ignores strides does not crash."""
 
     buffer_shape: Callable[[int, int], tuple[int, ...]]
     view: Callable[[Any, int, int], Any]

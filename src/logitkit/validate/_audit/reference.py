@@ -9,7 +9,7 @@ import numpy as np
 
 from .._common.host import Floats
 
-# With no traps, exp underflows quietly. The caller's own context plays no part.
+# Our own context, so that the caller's has no effect. With no traps, exp underflows quietly.
 _CONTEXT = decimal.Context(50, decimal.ROUND_HALF_EVEN, Emin=-9999, Emax=9999, clamp=0, traps=[])
 
 
@@ -24,7 +24,7 @@ class Exact(NamedTuple):
 
 def exact(op: str, logits: Floats, labels: tuple[int, ...]) -> Exact:
     """Evaluate `op` on each row of a matrix."""
-    # A tall matrix is built from few distinct rows.
+    # Evaluate each distinct row once: the tall cases repeat a few.
     distinct: dict[bytes, int] = {}
     places = [distinct.setdefault(row.tobytes(), len(distinct)) for row in logits]
     fields = np.stack([_row(op, np.frombuffer(data)) for data in distinct], axis=1)
@@ -35,7 +35,7 @@ def exact(op: str, logits: Floats, labels: tuple[int, ...]) -> Exact:
 
 
 def _row(op: str, row: Floats) -> Floats:
-    # Long rows are built from few distinct values, so they cost few exponentials.
+    # Evaluate each distinct value once: the long cases repeat a few.
     values, counts = np.unique(row, return_counts=True)
     softmax, log_softmax, logsumexp = _evaluate(tuple(values.tolist()), tuple(counts.tolist()))
     if op == "logsumexp":
@@ -45,7 +45,7 @@ def _row(op: str, row: Floats) -> Floats:
 
 @functools.lru_cache(maxsize=2048)
 def _evaluate(values: tuple[float, ...], counts: tuple[int, ...]) -> tuple[Floats, Floats, Floats]:
-    """Return the fields of `Exact` for a row with these ascending values, so often each."""
+    """The fields of `Exact` for a row that holds each ascending value `counts` times."""
     peak = values[-1]
     with decimal.localcontext(_CONTEXT):
         if np.isnan(peak) or peak == -np.inf:

@@ -29,7 +29,7 @@ SWEEPS = {
     ),
     "short": Sweep((63, 64, 1024, 1025, 2**14), ((257, 17),), ((131, 131),)),
 }
-_WIDE = 2**13  # from here on two rows must do, as the reference takes longest
+_WIDE = 2**13  # a case this wide has only two rows, to keep the reference quick
 
 # So far above the rest that exp overflows in every dtype if the maximum is missed.
 _SPIKE = 1024.0
@@ -43,7 +43,8 @@ def sweep_cases(sweep: Sweep, layouts: Iterable[str]) -> Iterator[Case]:
     rng = np.random.default_rng(0)
 
     def mild(rows: int, classes: int) -> Floats:
-        # Few distinct values and rows keep the reference cheap. No two neighbours share a sum.
+        # Few distinct values and rows keep the reference cheap. Neighbouring rows get different
+        # offsets, so a kernel that uses the wrong row's sum fails.
         pool = min(rows, _DISTINCT_ROWS)
         values = rng.integers(-6, 7, (pool, classes)) / 2 - np.arange(pool)[:, None] % 13 / 4
         return values[np.arange(rows) % pool]

@@ -9,7 +9,7 @@ from .._common.adapters import Adapter, Function
 from .._common.host import Floats, as_array, dtype_name, to_logits
 from .._common.report import one_line
 from .cases import Case
-from .gradients import exact_gradient, upstream_gradient
+from .gradients import exact_gradient, random_grad_output
 from .grading import IMPRECISE, RIGHT, grade
 from .layouts import BROADCAST, CONTIGUOUS, LAYOUTS
 from .reference import Exact, exact
@@ -23,7 +23,7 @@ class Trial(NamedTuple):
     dtype: str
     ulp: float  # of the values
     finding: Finding | None
-    habits: list[Finding]  # conventions that do not depend on the case
+    remarks: list[Finding]  # conventions that hold for every case, such as the result's dtype
 
     def shows(self, kind: str) -> bool:
         return self.finding is not None and self.finding.kind == kind
@@ -57,8 +57,8 @@ class Subject:
     baseline: Function | None = None
 
     def attempt(self, case: Case, dtype: str) -> Trial:
-        habits: list[str] = []
-        ulp, faults = self._faults(case, dtype, habits)
+        remarks: list[str] = []
+        ulp, faults = self._faults(case, dtype, remarks)
         if self.baseline and any(faults):
             theirs = replace(self, fn=self.baseline)._faults(case, dtype, [])[1]
             faults = [ours and ours.beside(its) for ours, its in zip(faults, theirs, strict=True)]
@@ -66,19 +66,19 @@ class Subject:
         if case.by_convention:
             ulp, fault = 0.0, fault and fault._replace(kind="convention")
         finding = Finding(fault.kind, case.name, dtype, fault.detail) if fault else None
-        conventions = [Finding("convention", "-", dtype, habit) for habit in habits]
+        conventions = [Finding("convention", "-", dtype, remark) for remark in remarks]
         return Trial(case, dtype, ulp, finding, conventions)
 
     def _faults(
-        self, case: Case, dtype: str, habits: list[str]
+        self, case: Case, dtype: str, remarks: list[str]
     ) -> tuple[float, list[_Fault | None]]:
         """The values' error in ULP, and the faults of the values and of the gradient."""
-        ulp, fault, result = self._values(case, dtype, habits)
+        ulp, fault, result = self._values(case, dtype, remarks)
         # Where the values are a matter of convention or NaN, so is the gradient.
         defined = not (case.by_convention or np.isnan(case.logits).any())
         # Wrong values end the trial, unless a baseline may excuse them.
-        goes_on = not fault or fault.kind != "wrong" or (self.baseline and fault.ulp is not None)
-        if self.gradients and defined and goes_on and case.layout != BROADCAST:
+        proceeds = not fault or fault.kind != "wrong" or (self.baseline and fault.ulp is not None)
+        if self.gradients and defined and proceeds and case.layout != BROADCAST:
             return ulp, [fault, self._gradient(case, dtype, result)]
         return ulp, [fault, None]
 
@@ -86,13 +86,13 @@ class Subject:
         """Say why the function cannot be differentiated, or return "" if it can."""
         try:
             with self.backend.scope([dtype]):
-                self._record(case, dtype)
+                self._vjp(case, dtype)
         except Exception as error:
             return one_line(error)
         return ""
 
     def _values(
-        self, case: Case, dtype: str, habits: list[str]
+        self, case: Case, dtype: str, remarks: list[str]
     ) -> tuple[float, _Fault | None, Any]:
         try:
             with self.backend.scope([dtype]):
@@ -100,11 +100,11 @@ class Subject:
                 result = as_array(self.fn(logits, *self._labels(case)))
                 got = to_logits(result)
                 if not np.array_equal(to_logits(logits), case.logits, equal_nan=True):
-                    habits.append("writes to its input")
+                    remarks.append("writes to its input")
         except Exception as error:
             return np.inf, _Fault("wrong", f"raises {one_line(error)}"), None
         if (returned := dtype_name(result.dtype)) != dtype:
-            habits.append(f"returns {returned}")
+            remarks.append(f"returns {returned}")
         want = exact(self.op, case.logits, case.labels)
         if self.op == "cross_entropy" and got.ndim == 0:
             want = Exact(*(field.mean(keepdims=True) for field in want))
@@ -114,23 +114,24 @@ class Subject:
         rows = len(case.labels)
         by_row = self.op in ("logsumexp", "cross_entropy")
         values = to_logits(result).reshape(-1 if by_row else case.logits.shape)
-        upstream = upstream_gradient(values, dtype)
+        grad_output = random_grad_output(values, dtype)
         try:
             with self.backend.scope([dtype]):
-                pull_back = self._record(case, dtype)
-                # Autograd hands a backward pass any layout too.
+                pull_back = self._vjp(case, dtype)
+                # grad_output can be strided too, so it gets the layout of the input.
                 place = self._place_vector if by_row else self._place
-                weights = place(upstream, dtype_name(result.dtype), case.layout)
+                weights = place(grad_output, dtype_name(result.dtype), case.layout)
                 buffer = to_logits(pull_back(weights.reshape(result.shape)))
         except Exception as error:
             return _Fault("wrong", f"gradient raises {one_line(error)}")
-        if len(upstream) < rows:  # a mean
-            upstream = upstream.repeat(rows) / rows
+        if len(grad_output) < rows:  # the function returned the mean loss
+            grad_output = grad_output.repeat(rows) / rows
         got = LAYOUTS[case.layout].view(buffer, *case.logits.shape)
-        want = exact_gradient(self.op, case, upstream, dtype)
+        want = exact_gradient(self.op, case, grad_output, dtype)
         return _judge("gradient is", got, want, dtype, logarithmic=False, terms=got.shape[1])[1]
 
-    def _record(self, case: Case, dtype: str) -> Function:
+    def _vjp(self, case: Case, dtype: str) -> Function:
+        """Run the forward pass, and return its pullback to the buffer behind the logits."""
         layout, labels = LAYOUTS[case.layout], self._labels(case)
         return self.backend.vjp(
             lambda buffer: self.fn(layout.view(buffer, *case.logits.shape), *labels),

@@ -132,7 +132,7 @@ class Torch(Adapter):
             result = fn(x.requires_grad_().clone())
         if not result.requires_grad:
             raise TypeError("the result is detached from the input")
-        return lambda upstream: self.module.autograd.grad(result, x, upstream)[0]
+        return lambda grad_output: self.module.autograd.grad(result, x, grad_output)[0]
 
 
 class Jax(Adapter):
@@ -174,7 +174,7 @@ class Jax(Adapter):
 
     def vjp(self, fn: Function, x: Any) -> Function:
         pull_back = self.module.vjp(fn, x)[1]
-        return lambda upstream: pull_back(upstream)[0]
+        return lambda grad_output: pull_back(grad_output)[0]
 
 
 class CuPy(Adapter):

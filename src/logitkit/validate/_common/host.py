@@ -12,7 +12,7 @@ Floats: TypeAlias = NDArray[np.float64]
 
 # np.save keeps the bits of an ml_dtypes.bfloat16 array but records only their width.
 RAW_16_BITS = "void16"
-# PyTorch cannot hand bfloat16 to NumPy at all, so people save a view of it as these.
+# PyTorch cannot hand bfloat16 to NumPy, so people save its bits as these integers.
 INTEGERS_16 = ("int16", "uint16")
 FP8_ADVICE = "FP8, which NumPy cannot read back; save the logits as float32"
 
@@ -38,7 +38,7 @@ def as_array(x: Any) -> Any:
 
 
 def require_array(x: Any, argument: str) -> Any:
-    """As `as_array`, but name what was passed in an array's place."""
+    """As `as_array`, with a helpful error for a path, a model's output object or a dict."""
     if compat.is_array_api_obj(x):
         return x
     kind = f"{argument} is a {type(x).__name__}, not an array"

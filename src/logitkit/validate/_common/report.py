@@ -57,6 +57,6 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """Name an exception with the first line of its message that is more than a rule."""
+    """Name an exception with the first line of its message, skipping lines of = or -."""
     lines = (line.strip() for line in str(error).splitlines() if line.strip(" =-"))
     return f"{type(error).__name__}: {next(lines, '')}"

@@ -1,4 +1,7 @@
-"""Walk an array of any size in boxes, so that no copy of it is ever held."""
+"""Read an array of any size a tile at a time, so that no copy of it is ever held.
+
+A *block* is a range on each batch axis, a *stretch* a range of classes, and a tile is both.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -14,7 +17,7 @@ Block = tuple[range, ...]
 
 
 def blocks(batch: tuple[int, ...], classes: int) -> Iterator[Block]:
-    """Cover the batch shape with boxes in C order. A reshape could copy the whole input."""
+    """Cover the batch shape with blocks in C order. A reshape could copy the whole input."""
     most_rows = max(1, TILE_ENTRIES // classes)
     spans: list[list[range]] = []
     for size in reversed(batch):
@@ -34,7 +37,7 @@ def slices(spans: Block) -> tuple[slice, ...]:
 
 
 def read(x: Any, axis: int, block: Block, stretch: range, bits: bool = False) -> Floats:
-    """Return a box of `x` as a float64 matrix. With `bits`, 16-bit integers are bfloat16."""
+    """Return a tile of `x` as a float64 matrix. With `bits`, 16-bit integers are bfloat16."""
     box = to_logits(x[slices((*block[:axis], stretch, *block[axis:]))], bits)
     return np.moveaxis(box, axis, -1).reshape(-1, len(stretch))
 

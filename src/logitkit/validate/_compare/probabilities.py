@@ -15,7 +15,7 @@ _SIDES = {True: "ab", False: "", "a": "a", "b": "b", None: ""}
 
 
 class Probabilities:
-    """Watches the rows of a pair as they are read."""
+    """Takes logarithms of a declared side, and collects the rows' votes on the others."""
 
     def __init__(self, declared: Any, pair: Pair) -> None:
         if not isinstance(declared, bool | np.bool_ | str | None) or declared not in _SIDES:
@@ -56,12 +56,12 @@ class Probabilities:
             return np.array(row_totals(NUMPY, tile, 2))[..., 0]
 
     def watch(self, totals: Floats) -> None:
-        """Take the totals of whole rows."""
+        """Count the votes of whole rows, and check that declared probabilities sum to 1."""
         sums, nonzero = totals
         self.votes += np.array(vote(NUMPY.xp, sums, nonzero)).sum(axis=1)
         present = (sums != 0) & ~np.isnan(sums)  # rows of zeros or NaN are padding
         for side in self.sides:
-            # Reading them as logits would normalise them, and hide a wrong sum.
+            # The comparison normalises each row, which would hide a wrong sum.
             excess = sums[side][present[side]] - 1
             cut = self.pair.arrays[side].shape[self.pair.axis] > self.pair.classes
             slack = math.sqrt(FORMATS[self.pair.precisions[side]].eps)
