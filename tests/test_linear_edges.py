@@ -1,6 +1,7 @@
 """Linear heads at low temperatures, in float16, on unusual inputs and under tracing settings."""
 
 import re
+import warnings
 
 import numpy as np
 import oracle
@@ -93,6 +94,17 @@ def test_a_quantised_weight_is_refused(backend, dtype):
         backend.run(lk.linear_kl_divergence, HIDDEN, WEIGHT, HIDDEN, quantised)
 
 
+def test_integer_masks_and_boolean_labels(backend):
+    where, labels = np.int32([2, -1, 0, 1, 0, 1, 1]), np.arange(5) % 2 == 0
+    logits = oracle.head(HIDDEN, WEIGHT)
+    found = backend.run(lk.linear_cross_entropy, HIDDEN, WEIGHT, labels, where=where)
+    assert_close(found, oracle.cross_entropy(logits, np.int32(labels), where=where != 0))
+    found = backend.run(
+        lk.linear_kl_divergence, HIDDEN, WEIGHT, HIDDEN * 0, WEIGHT, token_mask=where[:5]
+    )
+    assert_close(found, oracle.kl_divergence(logits, logits * 0) * (where[:5] != 0), rtol=5e-6)
+
+
 def test_a_list_of_integers_is_no_quantised_weight(backend):
     assert_close(backend.run(lk.linear_log_prob, f32([[1]]), [[2], [2]], [0]), [-np.log(2)])
 
@@ -119,6 +131,17 @@ def test_nested_hidden_states_are_refused_and_the_advice_is_right(backend):
         lk.linear_kl_divergence(backend.asarray(HIDDEN), weight, hidden, weight)
     hidden, labels = (nested.contiguous().values() for nested in (hidden, labels))
     assert_close(backend.to_numpy(lk.linear_cross_entropy(hidden, weight, labels)), LOSS)
+
+
+@pytest.mark.needs("torch")
+def test_a_traced_head_takes_another_number_of_tokens(backend):
+    def loss(h, w, y):
+        return lk.linear_cross_entropy(h, w, y, chunk_size=2)
+
+    h, w, y = map(backend.asarray, (HIDDEN, WEIGHT, LABELS))
+    with warnings.catch_warnings(action="ignore"):  # The tracer's, at each check of a shape.
+        traced = backend.xp.jit.trace(loss, (h[:3], w, y[:3]))
+    assert_close(backend.to_numpy(traced(h, w, y)), LOSS)
 
 
 @pytest.mark.needs("jax")

@@ -9,7 +9,14 @@ import calls
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitkit as lk
@@ -87,6 +94,37 @@ def linear(arrays, layout):
     return found
 
 
+def under_fsdp(rank):
+    """Follow each piece of advice in the error for a sharded weight beside this rank's tokens."""
+    from torch.distributed.fsdp import fully_shard
+
+    class Head(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.from_numpy(calls.WEIGHT.copy()))
+
+        def forward(self, hidden, labels):
+            return lk.linear_cross_entropy(hidden, self.weight, labels)
+
+    tokens = slice(3 * rank, 3 * rank + 3)
+    hidden, labels = torch.from_numpy(calls.HIDDEN[tokens]), torch.arange(6)[tokens]
+    found = {"gradients": []}
+    for shape in ((2,), (2, 1)):
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+        head = fully_shard(Head(), mesh=mesh)
+        try:
+            lk.linear_cross_entropy(hidden, head.weight, labels)
+        except TypeError as error:
+            found["message"] = str(error)
+        weight = head.weight.full_tensor(grad_placements=[Partial("avg")] * mesh.ndim)
+        loss = lk.linear_cross_entropy(hidden, weight, labels)
+        found["gradients"].append(whole(torch.autograd.grad(loss, head.weight)[0]))
+    head = fully_shard(Head(), mesh=init_device_mesh("cpu", (2,)))
+    head(hidden, labels).backward()
+    found["gradients"].append(whole(head.weight.grad))
+    return found
+
+
 def results(layout, rank):
     arrays = placed(layout)
     found = {name: reduced(call, arrays) for name, call in calls.REDUCING.items()}
@@ -112,6 +150,7 @@ def main(rank, folder):
     dist.init_process_group("gloo", (folder / "store").as_uri(), patience, 2, rank)
     try:
         found = {layout: results(layout, rank) for layout in MESHES}
+        found["fsdp"] = under_fsdp(rank)
     finally:
         dist.destroy_process_group()
     (folder / str(rank)).write_bytes(pickle.dumps(found))

@@ -4,6 +4,7 @@ import pickle
 
 import calls
 import numpy as np
+import oracle
 import pytest
 import ranks
 import torch.multiprocessing
@@ -70,6 +71,18 @@ def test_a_linear_head_gathers_neither_its_weight_nor_its_logits(by_rank, layout
     results, travelled = by_rank[0][layout]["linear"][name]
     calls.check_linear(name, SHAPE, *results)
     assert layout == "batch" or not [seen for seen in travelled if "gather" in seen[0]]
+
+
+def test_the_advice_for_a_head_under_fsdp_averages_the_gradient(by_rank):
+    found = by_rank[0]["fsdp"]
+    assert "inside the forward" in found["message"]
+    assert "full_tensor(grad_placements=[Partial('avg')] *" in found["message"]
+    (right,) = oracle.grad(
+        lambda w: oracle.cross_entropy(oracle.head(calls.HIDDEN[:6], w), np.arange(6)), calls.WEIGHT
+    )
+    assert len(found["gradients"]) == 3
+    for gradient in found["gradients"]:
+        np.testing.assert_allclose(gradient, right, atol=1e-6)
 
 
 def test_a_bad_label_spoils_its_row_and_stops_no_rank(found):

@@ -15,6 +15,8 @@ from .._definitions.linear import Layer
 from .arguments import (
     REAL,
     accept,
+    as_labels,
+    as_mask,
     as_operand,
     check_broadcast,
     ignored_index,
@@ -69,7 +71,7 @@ def linear_cross_entropy(
     """
     backend, rows = accept("hidden", hidden, -1, temperature, None)
     layer = _layer(backend, rows, "", rows.x, weight, bias, logit_scale, softcap)
-    given = as_operand(backend, rows.x, "targets", targets, ("integer",))
+    given = as_labels(backend, rows.x, "targets", targets)
     if tuple(given.shape) != tuple(rows.x.shape[:-1]):
         raise ValueError(
             f"targets has shape {tuple(given.shape)}, but hidden of shape {tuple(rows.x.shape)} "
@@ -176,7 +178,7 @@ def linear_kl_divergence(
     Args:
         logit_scale: One value for both heads, or a `(p, q)` pair.
         softcap: One value for both heads, or a `(p, q)` pair, in which None is no cap.
-        token_mask: One boolean a token. Where it is False the result is 0.
+        token_mask: One boolean or integer a token. Where it is False or 0, the result is 0.
 
     Returns:
         One value a token.
@@ -198,7 +200,7 @@ def linear_kl_divergence(
         )
     mask = None
     if token_mask is not None:
-        mask = as_operand(backend, rows.x, "token_mask", token_mask, ("bool",))
+        mask = as_mask(backend, rows.x, "token_mask", token_mask)
     rows, size = _accept_rest(backend, rows, p, where, chunk_size)
     return backend.run(linear.linear_kl_divergence, rows, p, q, mask, size)
 
@@ -272,7 +274,7 @@ def _accept_rest(
 ) -> tuple[Rows, int]:
     classes, features = layer.weight.shape
     if where is not None:
-        where = as_operand(backend, rows.x, "where", where, ("bool",))
+        where = as_mask(backend, rows.x, "where", where)
         check_broadcast("where", where.shape, (*rows.x.shape[:-1], classes))
     if chunk_size is None:
         tokens = min(max(_LEAST_TOKENS, features // 4), _MOST_TOKENS)

@@ -110,6 +110,8 @@ def is_static(size: int) -> bool:
     """Whether a size has one value. Dynamo passes a symbolic one off as an int."""
     from torch.fx.experimental import symbolic_shapes
 
+    if isinstance(size, Tensor):  # As torch.jit.trace gives it.
+        return False
     if hasattr(symbolic_shapes, "has_static_value"):
         return symbolic_shapes.has_static_value(size)
     return isinstance(size, int) and not _is_compiling()  # PyTorch 2.7 cannot tell.
