@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .._core.alignment import align, per_row
-from .._core.dtypes import as_array, as_float, cast, limits
-from .._core.errors import may_hold, nan_where, reject, within
-from .._core.operation import Operation
+from .._core.dtypes import as_float, cast
+from .._core.errors import may_hold
+from .._core.operation import Operand, Operation
 from .._core.protocols import Backend, Rows, as_dict
+from .._core.ranges import POSITIVE, in_range
 from .._core.types import Array, Arrays, Names, Operands, PerRow
 from . import loss_weights
-from .heads.loops import P_HEAD, Q_HEAD, Head
+from .heads.operands import P_HEAD, Q_HEAD, Head
 from .heads.operations import LINEAR_KL, LINEAR_LOSSES, LINEAR_SCORES, LINEAR_TOTAL
 from .labels import SKIP, canonical_labels, check_labels, differs, require_classes
 from .loss_weights import LossOptions
@@ -134,12 +135,7 @@ def _positive(rows: Rows, name: str, value: PerRow) -> PerRow:
     backend = rows.backend
     if isinstance(value, float):
         return min(value, _HUGE)
-    value = backend.xp.reshape(as_array(rows, value, backend.dtypes.compute(rows.x.dtype)), ())
-    tiny, largest = limits(backend, value.dtype)
-    if within(backend, value, tiny, _HUGE):
-        return value
-    bad = ~((value >= tiny) & (value <= largest))
-    value = nan_where(backend, reject(rows, bad, name, value, "finite and above 0"), value)
+    value = in_range(rows, name, backend.xp.reshape(value, ()), Operand("one", "real", POSITIVE))
     return backend.xp.where(value > _HUGE, _HUGE, value)
 
 

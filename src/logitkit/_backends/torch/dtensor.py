@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._core.call import OpCall
 from ..._core.types import Array, Arrays, DType, Operands
-from ..._definitions.heads.loops import SHARED
+from ..._definitions.heads.operands import SHARED
 from ..._definitions.sampling import Words
 from ..generic import GenericBackend, GenericReductions
 from . import internals

@@ -24,25 +24,9 @@ from ..._core.types import Array, Arrays, Names, Operands
 from ..argmax import top_class
 from ..labels import SKIP
 from ..shift import pack
+from .operands import P_HEAD, PER_CLASS, Q_HEAD, SHARED, Head
 
 _WIDEST_BLOCK = 4096
-_BY_CLASS = ("weight", "bias", "q_weight", "q_bias", "class_weight")
-SHARED = (*_BY_CLASS, "where", "scale", "q_scale", "softcap", "q_softcap", "chunk_size")
-
-
-class Head(NamedTuple):
-    """The names of one head's operands, and of its logits in the row operation."""
-
-    hidden: str
-    weight: str
-    bias: str
-    scale: str
-    softcap: str
-    logits: str
-
-
-P_HEAD = Head("x", "weight", "bias", "scale", "softcap", "x_logits")
-Q_HEAD = Head("q_hidden", "q_weight", "q_bias", "q_scale", "q_softcap", "q")
 
 
 class HeadOps(NamedTuple):
@@ -113,7 +97,7 @@ def _by_classes(ops: HeadOps, backend: Backend, operands: Operands, requires_gra
     operands = _without_skipped(ops, backend, operands)
     labels, where = operands["labels"], operands["where"]
     tokens, classes = operands["x"].shape[0], operands["weight"].shape[0]
-    per_class = {name: operands[name] for name in _BY_CLASS if operands.get(name) is not None}
+    per_class = {name: operands[name] for name in PER_CLASS if operands.get(name) is not None}
     per_class["classes"] = backend.arange(classes, labels.dtype, labels)
     if where is not None and where.shape[1] != 1:
         per_class["where"] = xp.permute_dims(where, (1, 0))
@@ -131,7 +115,7 @@ def _by_classes(ops: HeadOps, backend: Backend, operands: Operands, requires_gra
         return {name: found.pop(name) for name in sums}, found
 
     size = max(1, min(_WIDEST_BLOCK, operands["chunk_size"] * classes // tokens))
-    sums = _zeros(backend, operands, [name for name in requires_grad if name not in _BY_CLASS])
+    sums = _zeros(backend, operands, [name for name in requires_grad if name not in PER_CLASS])
     sums, joined = backend.scan(step, sums, per_class, size)
     return {**sums, **joined}
 

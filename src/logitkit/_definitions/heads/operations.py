@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from ..._core.dtypes import cast
-from ..._core.operation import FLAG, PER_ROW, Operand, Operation, Result
+from ..._core.operation import PER_ROW, Operand, Operation, Result
 from ..._core.protocols import Rows
 from ..._core.types import Arrays, Names, Operands
 from ..loss_weights import Weights
 from ..shift import unpack
 from . import loops
-from .loops import P_HEAD, Q_HEAD, HeadOps
+from .loops import HeadOps
+from .operands import KL_OPERANDS, LOSS_OPERANDS, P_HEAD
 from .scores import COMPARING, SAVED, SCORING, TERMS
 
 
@@ -84,12 +85,6 @@ def _suits_early(operands: Operands, requires_grad: Names) -> bool:
 
 
 _RESULT_GRADS = ("grad_total", "grad_loss", "grad_kl")
-_SCORE_OPERANDS = (*P_HEAD[1:-1], "labels", "mask_of_token", "class_weight", *Weights._fields)
-_KL_OPERANDS = (*P_HEAD[1:-1], *Q_HEAD[:-1], "labels", "mask_of_token")
-
-
-def _records(*names: str) -> dict[str, Operand]:
-    return {name: FLAG if name == "chunk_size" else Operand("list") for name in names}
 
 
 def _declare(
@@ -97,34 +92,36 @@ def _declare(
 ) -> Operation:
     """Declare an operation. The forward pass can precompute the gradients of those in `early`."""
     scoring = ops is SCORING
-    operands = ("chunk_size", *(_SCORE_OPERANDS if scoring else _KL_OPERANDS))
+    operands = LOSS_OPERANDS if scoring else KL_OPERANDS
     given = tuple("grad_" + result for result in results)
     layers = [name for head in ops.heads for name in head[:3]]
     late = {"grad_" + n: Result(n, n) for n in layers} | {"grad_temperature": PER_ROW}
     late |= {"grad_" + n: PER_ROW for n in Weights._fields if scoring}
     # Precomputed gradients stay in float32, so they are rounded once, after the scaling.
     units = {"unit_" + n: Result(n, saved_for=n) for n in early}
+
+    def records(*names: str) -> dict[str, Operand]:
+        return {name: operands.get(name, Operand("list")) for name in names}
+
     common: dict[str, Any] = {"rowwise": False, "loops": True}
     definition = linear_score_grad if scoring else linear_kl_grad
     reads = (*operands, "saved", *given)
-    blocks: dict[str, Any] = {"operands": _records(*reads, "maxima"), "suits": loops.suits_classes}
+    blocks: dict[str, Any] = {"operands": records(*reads, "maxima"), "suits": loops.suits_classes}
     gradients = [
         Operation(name + "_grad_by_classes", definition, late, **blocks, **common),
-        Operation(name + "_grad", definition, late, operands=_records(*reads), **common),
+        Operation(name + "_grad", definition, late, operands=records(*reads), **common),
     ]
     if early:
         scaled = {"grad_" + n: late["grad_" + n] for n in early}
         options: dict[str, Any] = {"suits": _suits_early, "rowwise": False}
         reads = (*early[1:], *units, *given)
         gradients.insert(
-            0, Operation(name + "_early", early_grad, scaled, operands=_records(*reads), **options)
+            0, Operation(name + "_early", early_grad, scaled, operands=records(*reads), **options)
         )
     results = results | units | {"saved": Result(saved, saved_for="any")}
     results["maxima"] = Result(2 * len(ops.heads), saved_for="any")
     definition = linear_score if scoring else linear_kl
-    return Operation(
-        name, definition, results, operands=_records(*operands), gradients=gradients, **common
-    )
+    return Operation(name, definition, results, operands=operands, gradients=gradients, **common)
 
 
 _WIDTH = sum(SAVED.values()) + len(TERMS)

@@ -11,7 +11,8 @@ from ..labels import SKIP
 from ..loss_weights import Weights
 from ..score import SCORE_GRAD
 from ..shift import pack
-from .loops import P_HEAD, Q_HEAD, HeadOps
+from .loops import HeadOps
+from .operands import P_HEAD, Q_HEAD
 
 # What is computed from a tile of logits. `saved` holds these, with zeros for what is not in use.
 SAVED = {"stats": 3, "mean_stats": 3, "mean_shifted": 1, "untempered_stats": 3}
