@@ -1,8 +1,10 @@
 """What a first call costs, and installs that are broken or too old. Each is a new process."""
 
+import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -105,6 +107,17 @@ def test_a_library_that_does_not_conform_is_refused_by_name(version):
     array = types.SimpleNamespace(__array_namespace__=lambda: namespace, ndim=1)
     with pytest.raises(TypeError, match=r"partial does not conform .* 2024\.12"):
         lk.softmax(array)
+
+
+def test_a_library_that_lacks_any_name_that_we_use_is_refused():
+    package = Path(lk.__file__).parent
+    folders = "_api", "_core", "_definitions", "_backends/generic"
+    source = "".join(p.read_text("utf-8") for f in folders for p in (package / f).rglob("*.py"))
+    used = set(re.findall(r"\bxp\.(\w+)", source)) - {"float64"}  # which a device may lack
+    namespace = types.SimpleNamespace(__name__="partial", __array_api_version__="2024.12")
+    with pytest.raises(TypeError) as raised:
+        lk.softmax(types.SimpleNamespace(__array_namespace__=lambda: namespace, ndim=1))
+    assert used <= set(re.findall(r"\w+", str(raised.value))), "add them to versions._NEEDED"
 
 
 def test_dir_lists_the_lazy_modules():

@@ -7,11 +7,14 @@ from typing import Any
 OLDEST = {"torch": (2, 7), "jax": (0, 7, 2), "dask": (2025, 1)}
 OLDEST_STANDARD = "2024.12"
 
-# Functions that libraries leave out although they report the standard.
-_NEEDED = (
-    *("__array_namespace_info__", "arange", "argsort", "astype", "cumulative_sum", "isdtype"),
-    *("maximum", "moveaxis", "searchsorted", "take_along_axis"),
-)
+# The names that the definitions use. Some libraries report the standard and still lack a few.
+_NEEDED = """
+    __array_namespace_info__ abs add any arange argmax argsort asarray astype bitwise_right_shift
+    bool broadcast_arrays broadcast_to concat cumulative_sum empty empty_like exp expand_dims expm1
+    finfo flip float32 floor full full_like iinfo int32 int64 int8 isdtype isfinite isinf isnan log
+    log1p max maximum min minimum moveaxis ones_like permute_dims reshape result_type round sort
+    square squeeze sum take take_along_axis tanh tensordot uint64 where zeros_like
+""".split()  # noqa: SIM905
 
 
 def is_supported(library: str) -> bool:
