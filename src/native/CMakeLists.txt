@@ -5,11 +5,7 @@ option(LOGITKIT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 set(LOGITKIT_INSTRUCTION_SETS "baseline;avx2;avx512" CACHE STRING
     "The instruction sets to build kernels for. Only baseline runs on every CPU.")
 
-# scikit-build-core names the stable ABI's component when the wheel is to use it. An older CMake
-# does not know it, and builds for the running Python alone.
-if(CMAKE_VERSION VERSION_LESS 3.26)
-  set(SKBUILD_SABI_COMPONENT "")
-endif()
+# scikit-build-core names the stable ABI's component when the wheel is to use it.
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
