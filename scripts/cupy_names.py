@@ -10,7 +10,14 @@ import cupy
 
 SOURCE = Path(__file__).parents[1] / "src/logitkit"
 # In these, `xp` may be CuPy's namespace.
-SHARED = ["_api/*", "_core/*", "_definitions/*", "_backends/generic.py", "_backends/numpy.py"]
+SHARED = [
+    "_api/*",
+    "_core/*",
+    "_definitions/*",
+    "_definitions/*/*",
+    "_backends/generic/*",
+    "_backends/numpy.py",
+]
 # What the names in CuPy's own backend hold, and what its attributes and calls give.
 ARRAYS = dict.fromkeys(("array", "like", "x"), cupy.ndarray)
 GIVES = {

@@ -6,10 +6,11 @@ from typing import Any
 import array_api_compat.cupy
 import cupy
 
-from .._core.types import Array, DType, Operands
+from .._core.types import Array, Operands
 from .._kernels import Launcher, triton
-from .generic import GenericBackend, GenericReductions, GenericSeeds
+from .generic import GenericBackend, GenericSeeds, UfuncReductions
 from .numpy import NumPyDtypes, has_kernel_dtypes
+from .plans import Layout
 
 
 class _Memory:
@@ -37,21 +38,13 @@ class _Memory:
 MEMORY = _Memory()
 
 
-class _Reductions(GenericReductions):
-    def histogram(self, indices: Array, length: int, dtype: DType) -> Array:
-        counts = cupy.zeros((*indices.shape[:-1], length), dtype)
-        rows = [self.positions(indices, axis) for axis in range(indices.ndim - 1)]
-        cupy.add.at(counts, (*rows, indices), 1)
-        return counts
-
-
 class _Seeds(GenericSeeds):
     def would_freeze(self, generator: Any, like: Any) -> bool:
         return bool(cupy.cuda.get_current_stream(like.device.id).is_capturing())
 
 
 class CuPyBackend(GenericBackend):
-    Dtypes, Reductions, Seeds = NumPyDtypes, _Reductions, _Seeds
+    Dtypes, Reductions, Seeds = NumPyDtypes, UfuncReductions, _Seeds
 
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         with cupy.cuda.Device(arguments[0].x.data.device_id):
@@ -62,6 +55,20 @@ class CuPyBackend(GenericBackend):
         if x.size and has_kernel_dtypes(operands, "feE") and triton.allowed():
             return triton.launcher_for(MEMORY, x.data.device_id)
         return None
+
+    array_types = (cupy.ndarray,)
+
+    @staticmethod
+    def describe(array: Any) -> Any:
+        """A plan does not select the device as `run` does, so it serves only the current one."""
+        device = array.data.device_id
+        return (array.dtype, array.ndim, device) if device == cupy.cuda.get_device_id() else None
+
+    def plan_context(self) -> Any:
+        return () if triton.allowed() else None
+
+    def layout(self, array: Any) -> Layout:
+        return array.data.ptr, array.dtype, array.shape, array.strides
 
     def is_concrete_on_cpu(self, array: Array) -> bool:
         return False

@@ -170,9 +170,6 @@ class Reductions(Protocol):
     def among_first(self, flags: Array, count: Array) -> Array:
         """True up to the `count`th set flag along the last axis, and False at any later one."""
 
-    def histogram(self, indices: Array, length: int, dtype: DType) -> Array:
-        """How often each of `range(length)` occurs along the last axis."""
-
     def projector(self) -> Callable[[Array, Array], Array]:
         """A function for `hidden @ weight.T`. Each call of it may overwrite the last result."""
 

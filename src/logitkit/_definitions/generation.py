@@ -164,9 +164,11 @@ def penalise(
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
     x, active = live_logits(rows), differs(backend, tokens, ignore_index)
     (tokens, outside), length = as_indices(rows, tokens), x.shape[axis]
-    tokens = backend.reduce.move_axis(xp.where(outside | ~active, length, tokens), axis, -1)
-    n = backend.reduce.histogram(tokens, length + 1, x.dtype)[..., :length]
-    n = backend.reduce.move_axis(n, -1, axis)
+    n, counted = xp.zeros_like(x), active & ~outside
+    if length:
+        n = backend.reduce.add_at(
+            n, xp.where(counted, tokens, 0), xp.astype(counted, x.dtype), axis
+        )
     scale, flat, each = [as_array(rows, v, x.dtype) for v in (repetition, presence, frequency)]
     seen, value = n > 0, x
     if backend.differentiating(scale):  # No setting moves an infinite logit.

@@ -5,7 +5,13 @@ The other backends are subclasses. `_core/protocols.py` says what each method is
 
 from .backend import GenericBackend
 from .dtypes import GenericDtypes
-from .reductions import GenericReductions
+from .reductions import GenericReductions, UfuncReductions
 from .seeds import GenericSeeds
 
-__all__ = ["GenericBackend", "GenericDtypes", "GenericReductions", "GenericSeeds"]
+__all__ = [
+    "GenericBackend",
+    "GenericDtypes",
+    "GenericReductions",
+    "GenericSeeds",
+    "UfuncReductions",
+]

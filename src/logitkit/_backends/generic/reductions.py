@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..._core.alignment import along
 from ..._core.errors import number
-from ..._core.types import Array, DType
+from ..._core.types import Array
 
 if TYPE_CHECKING:
     from .backend import GenericBackend
@@ -64,11 +64,24 @@ class GenericReductions:
         return self.sum(self.backend.xp.where(chosen, values, 0.0), axis)
 
     def add_at(self, values: Array, indices: Array, terms: Array, axis: int) -> Array:
-        for at in range(indices.shape[axis]):
-            one = (*[slice(None)] * axis, slice(at, at + 1), ...)
-            chosen = self.positions(values, axis) == indices[one]
-            values = values + self.backend.xp.where(chosen, terms[one], 0.0)
-        return values
+        """The standard has no scatter. So sort, add up each run of equal indices, and search."""
+        xp, count = self.backend.xp, indices.shape[axis]
+        if count == 0:
+            return values
+        order = xp.argsort(indices, axis=axis)
+        indices, sums = self.pick(indices, order, axis), self.pick(terms, order, axis)
+        places = self.positions(indices, axis) + xp.zeros_like(indices)
+        steps = [2**power for power in range((count - 1).bit_length())]
+        for step in steps:  # A prefix sum within each run, whose last entry ends with the total.
+            earlier = xp.where(places < step, 0, places - step)
+            in_run = (places >= step) & (self.pick(indices, earlier, axis) == indices)
+            sums = sums + xp.where(in_run, self.pick(sums, earlier, axis), 0.0)
+        targets, last = self.positions(values, axis), xp.zeros_like(values, dtype=indices.dtype)
+        for step in reversed(steps):  # Bisect for the last index that is at most the target.
+            later = xp.where(last + step < count, last + step, last)
+            last = xp.where(self.pick(indices, later, axis) <= targets, later, last)
+        found = self.pick(indices, last, axis) == targets
+        return values + xp.where(found, self.pick(sums, last, axis), 0.0)
 
     def lookup(self, table: Array, indices: Array) -> Array:
         xp = self.backend.xp
@@ -91,17 +104,6 @@ class GenericReductions:
     def among_first(self, flags: Array, count: Array) -> Array:
         return self.running_sum(self.backend.xp.astype(flags, count.dtype)) <= count
 
-    def histogram(self, indices: Array, length: int, dtype: DType) -> Array:
-        """The standard has no scatter, so bisect each row's sorted indices for the bins' edges."""
-        xp, axis, count = self.backend.xp, indices.ndim - 1, indices.shape[-1]
-        ranked = xp.sort(indices, axis=axis)
-        edges = self.backend.arange(length + 1, indices.dtype, indices)
-        below = xp.broadcast_to(xp.zeros_like(edges), (*indices.shape[:-1], length + 1))
-        for power in reversed(range(count.bit_length())):
-            more = xp.where(below + 2**power < count, below + 2**power, count)
-            below = xp.where(self.pick(ranked, more - 1, axis) < edges, more, below)
-        return xp.astype(below[..., 1:] - below[..., :-1], dtype)
-
     def projector(self) -> Callable[[Array, Array], Array]:
         xp = self.backend.xp
 
@@ -117,3 +119,12 @@ class GenericReductions:
     def add_product(self, total: Array | None, a: Array, b: Array, axis: int) -> Array:
         product = self.backend.xp.tensordot(a, b, axes=((axis,), (0,)))
         return product if total is None else total + self.backend.xp.astype(product, total.dtype)
+
+
+class UfuncReductions(GenericReductions):
+    """For NumPy and CuPy, whose `add.at` is a scatter."""
+
+    def add_at(self, values: Array, indices: Array, terms: Array, axis: int) -> Array:
+        rows = [self.positions(indices, other) for other in range(indices.ndim) if other != axis]
+        self.backend.xp.add.at(values, (*rows[:axis], indices, *rows[axis:]), terms)
+        return values

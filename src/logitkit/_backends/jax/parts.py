@@ -74,10 +74,6 @@ class JaxReductions(GenericReductions):
     def among_first(self, flags: Array, count: Array) -> Array:
         return xla.among_first(self.backend, flags, count)
 
-    def histogram(self, indices: Any, length: int, dtype: DType) -> Array:
-        counts = jnp.zeros_like(indices, dtype, (*indices.shape[:-1], length))
-        return self.add_at(counts, indices, 1, indices.ndim - 1)
-
     def add_at(self, values: Any, indices: Any, terms: Any, axis: int) -> Array:
         def add_in_row(row: Any, indices: Any, terms: Any) -> Any:
             return row.at[indices].add(terms)

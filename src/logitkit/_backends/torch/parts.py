@@ -98,10 +98,6 @@ class TorchReductions(GenericReductions):
     def running_sum(self, values: Any) -> Array:
         return values.cumsum(-1)  # compat's wrapper warns under torch.compile.
 
-    def histogram(self, indices: Any, length: int, dtype: DType) -> Array:
-        counts = indices.new_zeros((*indices.shape[:-1], length), dtype=dtype)
-        return self.add_at(counts, indices, torch.ones_like(indices, dtype=dtype), -1)
-
     def add_at(self, values: Any, indices: Any, terms: Any, axis: int) -> Array:
         in_place = internals.is_eager() and internals.is_plain(terms)
         return (values.scatter_add_ if in_place else values.scatter_add)(axis, indices, terms)
