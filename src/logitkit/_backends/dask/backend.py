@@ -8,16 +8,15 @@ from typing import Any
 
 import array_api_compat.dask.array
 import numpy as np
-from dask.blockwise import Blockwise
-from dask.task_spec import Task
 
-from .._core.alignment import along
-from .._core.call import OpCall
-from .._core.operation import TABLE
-from .._core.protocols import is_portable
-from .._core.types import Array, Arrays, DType, Names, Operands
-from .generic import GenericBackend, GenericReductions
-from .numpy import NUMPY, PORTABLE_NUMPY, NumPyDtypes
+from ..._core.alignment import along
+from ..._core.call import OpCall
+from ..._core.operation import TABLE
+from ..._core.protocols import is_portable
+from ..._core.types import Array, Arrays, DType, Names, Operands
+from ..generic import GenericBackend, GenericReductions
+from ..numpy import NUMPY, PORTABLE_NUMPY, NumPyDtypes
+from . import internals
 
 da: Any = array_api_compat.dask.array
 
@@ -50,13 +49,12 @@ class DaskBackend(GenericBackend):
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         _check("the logits", arguments[0].x)
         result = super().run(definition, *arguments)
-        # NumPy warns at compute time, outside any errstate of ours, so each task takes one along.
+        # NumPy warns at compute time, outside any errstate of ours, so each new task gets its own.
         seen = {name for array in _arrays(arguments) for name in array.dask.layers}
         for array in _arrays(result):
             for name, layer in array.dask.layers.items():
-                if name not in seen and isinstance(layer, Blockwise):
-                    task = layer.task
-                    layer.task = Task(task.key, _quiet(task.func), *task.args, **task.kwargs)
+                if name not in seen:
+                    internals.wrap_tasks(layer, _quiet)
                 seen.add(name)
         return result
 
@@ -67,7 +65,7 @@ class DaskBackend(GenericBackend):
             return call.define(self, operands)
         axes = tuple(range(x.ndim))
         if x.numblocks[axis] > 1:
-            # Longer rows, so fewer of them: a block stays the size of a chunk.
+            # Join each row, and take fewer rows, so that a block stays the size of a chunk.
             limit = math.prod(x.chunksize) * x.itemsize
             x = x.rechunk({a: -1 if a == axis else "auto" for a in axes}, block_size_limit=limit)
 
@@ -137,9 +135,10 @@ def _check(name: str, array: Any) -> None:
             f"the chunk sizes of {name} are unknown (shape {array.shape}), but must be known; "
             "call .compute_chunk_sizes() first"
         )
-    if not isinstance(array._meta, (np.ndarray, np.generic)):
-        raise TypeError(f"the chunks of {name} are {type(array._meta)}, but must be NumPy arrays")
-    if isinstance(array._meta, np.ma.MaskedArray):
+    chunk = internals.empty_chunk(array)
+    if not isinstance(chunk, (np.ndarray, np.generic)):
+        raise TypeError(f"the chunks of {name} are {type(chunk)}, but must be NumPy arrays")
+    if isinstance(chunk, np.ma.MaskedArray):
         raise TypeError(
             f"the chunks of {name} are masked arrays; fill them with dask.array.ma.filled, and "
             "pass ~dask.array.ma.getmaskarray of the logits as where"

@@ -1,0 +1,5 @@
+"""Dask."""
+
+from .backend import DASK
+
+__all__ = ["DASK"]
