@@ -18,7 +18,7 @@ def has_argmax(device):
 @each(CALLS)
 @pytest.mark.parametrize("device", xp.__array_namespace_info__().devices(), ids=str)
 def test_every_device_with_only_the_required_parts_of_the_standard(backend, name, device):
-    if name.startswith(("sample", "filter", "top")) and not has_argmax(device):
+    if name.startswith(("sample", "filter", "top", "penalties")) and not has_argmax(device):
         pytest.xfail("array-api-strict's own argmax and argsort raise on this device")
     flags = {"boolean_indexing": False, "data_dependent_shapes": False, "enabled_extensions": ()}
     with xp.ArrayAPIStrictFlags(api_version="2024.12", **flags):
