@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.report import Report
 
-SUITES = ["grid", "heads", "generation", "dask"]
+SUITES = ["grid", "heads", "generation", "dask", "estimate"]
 # glibc otherwise maps fresh pages for each array above 32 MB. It reads these only at startup.
 REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
@@ -25,6 +25,11 @@ def parse_arguments():
     suite = importlib.import_module(f"benchmarks.suites.{name}")
     parser = argparse.ArgumentParser(prog=f"{chooser.prog} {name}", description=suite.__doc__)
     suite.add_arguments(parser)
+    if name == "estimate":  # It times nothing, so the other options and the report do not apply.
+        try:
+            sys.exit(suite.run(parser.parse_args(sys.argv[2:])))
+        except ValueError as error:
+            parser.error(str(error))
     parser.add_argument("--reuse-memory", action="store_true", help="keep freed memory mapped")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no cell later")
     parser.add_argument("--list", action="store_true", help="name the cells and run none")

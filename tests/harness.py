@@ -200,6 +200,17 @@ class Torch(Foreign):
 class Triton(Torch):
     paths = ("default",)  # its definitions are torch's
 
+    def load(self):
+        from triton.runtime.interpreter import InterpretedFunction
+
+        def call(function, *arguments, **options):
+            """Skip patching the language, which the launch has done: it takes most of the time."""
+            ours = function.fn.__module__.startswith("logitkit")
+            return (function.rewrite() if ours else plain.__get__(function))(*arguments, **options)
+
+        plain, InterpretedFunction.__call__ = InterpretedFunction.__call__, call
+        return super().load()
+
 
 class Jax(Foreign):
     library = "jax"

@@ -3,12 +3,12 @@
 import numpy as np
 
 from logitkit._backends import backend_of
-from logitkit._core.call import Call
+from logitkit._core.call import OpCall
 from logitkit._core.operation import TABLE
 
 
 def _call(name, want):
-    return Call(TABLE[name], 1, tuple(want or TABLE[name].results), None)
+    return OpCall(TABLE[name], 1, tuple(want or TABLE[name].results), None)
 
 
 def defined(name, operands, want=None):
@@ -22,11 +22,12 @@ def computed(backend, name, operands, want=None):
     return {key: backend.to_numpy(value) for key, value in found.items()}
 
 
-def agreed(backend, name, operands, want=None, atol=1e-37):
+def agreed(backend, name, operands, want=None, atol=1e-37, rtol=2e-5):
     """Check each result, and return them."""
     found = computed(backend, name, operands, want)
     for key, value in defined(name, operands, want).items():
         if key in ("mean_stats", "target_stats"):  # A NaN row has no maximum to split them at.
             value = np.where(np.isnan(found["stats"][:, :1]), found[key], value)
-        np.testing.assert_allclose(found[key], value, rtol=2e-5, atol=atol, err_msg=key)
+        pair = np.float64(found[key]), np.float64(value)
+        np.testing.assert_allclose(*pair, rtol=rtol, atol=atol, err_msg=key)
     return found

@@ -12,7 +12,7 @@ from numpy import inf, nan
 
 import logitkit as lk
 from logitkit._core.operation import TABLE
-from logitkit._kernels.triton import compiler, launcher_for, tiling
+from logitkit._kernels.triton import compiler, draw, launcher_for, tiling
 
 pytestmark = pytest.mark.needs("default")
 
@@ -23,9 +23,7 @@ LENGTH = 70
 @pytest.fixture(autouse=True)
 def _tiny_tiles(backend, monkeypatch):
     assert lk.code_path(backend.asarray([0.0])) == "triton"
-    for name, value in vars(tiling).items():
-        if isinstance(value, tiling.Reach):
-            monkeypatch.setattr(tiling, name, tiling.Reach(8, 8, 8))
+    monkeypatch.setattr(tiling, "WIDEST", 8)
     launcher_for.cache_clear()  # Each launcher remembers its tiles.
     yield
     launcher_for.cache_clear()
@@ -91,7 +89,7 @@ def test_ties_are_cut_across_parts(backend):
 
 def test_a_draw_from_more_blocks_than_a_tile(backend, monkeypatch):
     few = tiling.Tiling((4, 2, 1), 1, 1200, 1)
-    monkeypatch.setattr(tiling, "for_draws", lambda length: few)
+    monkeypatch.setattr(draw, "for_draws", lambda length: few)
     x = normal(4, 1200)
     x[3, [700, 1100]] = 20
     drawn = backend.run(lk.sample, x, seed=5, temperature=f32([1, 1, 1, 0]))

@@ -10,7 +10,8 @@ from ..._core.operation import TABLE
 from ..._core.types import Array, DType, Operands, Shape
 from .. import KernelFailure
 from . import KERNELS, compiler
-from .recorder import SCRATCH, VECTOR_BYTES, Buffer, Launch, Number, Recorder, Slots
+from .recorder import SCRATCH, Buffer, Launch, Number, Recorder, Slots
+from .tiling import VECTOR_BYTES
 
 _RECORDINGS = 4096
 

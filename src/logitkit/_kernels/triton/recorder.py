@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..._core.types import Shape
 from .compiler import Parameter, Variant
-from .tiling import Tiling
+from .tiling import VECTOR_BYTES, VECTOR_ENTRIES, Tiling
 
-VECTOR_BYTES, _VECTOR_ENTRIES = 16, 8
 SCRATCH = 0
 """The source of every scratch buffer: they share one allocation."""
 
@@ -113,20 +112,28 @@ class Recorder:
         for at, own, batch in zip(buffers, spread, batch_strides, strict=True):
             strides[at] = own[axis], *batch
 
-        across = strides[0][1] == 1
+        # Rows are loaded in vectors along them, or across them where they lie side by side.
+        across, vector = strides[0][1] == 1, getattr(tiling.shape, "vector", 1)
+        divisor = VECTOR_ENTRIES if vector == 1 else vector
         extent = (
-            _integer(tiling.length, False, not across),
-            _integer(tiling.parts, True, False),
-            tuple(_integer(size, False, across) for size in sizes),
+            _integer(tiling.length, False, 1 if across else divisor),
+            _integer(tiling.parts, True, 1),
+            tuple(_integer(size, False, divisor if across else 1) for size in sizes),
         )
-        parameters = extent, *map(_parameters, operands, strides)
+        parameters = (
+            extent,
+            *(
+                _parameters(*pair, divisor, tiling.length)
+                for pair in zip(operands, strides, strict=True)
+            ),
+        )
         variant = Variant(kernel, parameters, (*flags, tiling.shape), tiling.warps)
         programs = tiling.parts * -(-sizes[0] // tiling.shape[0]) * math.prod(sizes[1:])
         extent_values = tiling.length, tiling.parts, sizes
         self.launches.append(Launch(variant, programs, extent_values, operands, tuple(strides)))
 
 
-def _parameters(operand: Any, strides: Shape) -> Any:
+def _parameters(operand: Any, strides: Shape, divisor: int, length: int) -> Any:
     if operand is None:
         return Parameter("constexpr")
     if isinstance(operand, Number):
@@ -135,9 +142,12 @@ def _parameters(operand: Any, strides: Shape) -> Any:
         return (Parameter(_number_type(operand)),)
     # Only an array with many values a row is worth a variant for its alignment.
     wide = strides[0] != 0
-    divisor = VECTOR_BYTES if wide and operand.aligned else None
-    pointer = Parameter("*" + _TYPES[operand.dtype][0], divisor)
-    return pointer, *(_integer(stride, wide, wide) for stride in strides)
+    alignment = VECTOR_BYTES if wide and operand.aligned else None
+    pointer = Parameter("*" + _TYPES[operand.dtype][0], alignment)
+    along, *batch = (_integer(stride, wide, divisor if wide else 1) for stride in strides)
+    if along.type == "i32":  # Kernels multiply it by a column, in its own type.
+        along = along._replace(type=_number_type(strides[0] * length))
+    return pointer, along, *batch
 
 
 def _broadcast_strides(buffer: Buffer, rank: int, axis: int) -> list[int]:
@@ -167,9 +177,8 @@ def _number_type(number: float) -> str:
     return "fp64" if isinstance(number, float) else "i32" if -(2**31) <= number < 2**31 else "i64"
 
 
-def _integer(value: int, if_one: bool, if_aligned: bool) -> Parameter:
+def _integer(value: int, if_one: bool, divisor: int) -> Parameter:
     """Unit strides and aligned sizes are what allow vector loads."""
     if if_one and value == 1:
         return Parameter("constexpr", 1)
-    aligned = if_aligned and value % _VECTOR_ENTRIES == 0
-    return Parameter(_number_type(value), _VECTOR_ENTRIES if aligned else None)
+    return Parameter(_number_type(value), divisor if divisor > 1 and value % divisor == 0 else None)

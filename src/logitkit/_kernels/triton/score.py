@@ -10,6 +10,7 @@ import triton.language as tl
 from ..._definitions.score import SKIP
 from ..._definitions.softmax import SOFTMAX
 from . import tiling
+from .chunks import Chunk, Span, is_column, last_pass, load, locate_span, maxima, sums
 from .recorder import Buffer, Recorder, Slots
 from .shift import (
     CONFIDENT,
@@ -19,6 +20,7 @@ from .shift import (
     exp_shifted,
     is_saturated,
     live_logits,
+    load_logits,
     log1p,
     nan_where,
     origin,
@@ -26,11 +28,10 @@ from .shift import (
     row_operands,
     scale_of,
     shift,
-    summarise,
-    temperature_gradient,
+    temperature_terms,
 )
-from .sums import added, start_gradient
-from .tiles import INF, Operand, Tile, Values, get, locate, moved, put, read, reduce_sum, write
+from .sums import added, start_gradient, terms_step
+from .tiles import INF, Operand, Tile, Values, get, moved, put
 
 _AT_LABEL = tl.constexpr(2)  # The last column of `stats`.
 
@@ -40,8 +41,8 @@ SECTIONS = 12
 
 
 @triton.jit
-def _section(parts: Operand, tile: Tile, section: tl.constexpr) -> Values:
-    return read(parts, tile, 0.0, tile.length * section)
+def _section(parts: Operand, chunk: Chunk, SECTION: tl.constexpr) -> Values:
+    return load(parts, chunk, -INF if SECTION == ROW_MAX else 0.0, chunk.tile.length * SECTION)
 
 
 @triton.jit
@@ -51,76 +52,105 @@ def _finite_part(shifted: Values) -> Values:
 
 
 @triton.jit
-def _class_weighted(weights: Values, class_weight: Operand, tile: Tile) -> Values:
+def _class_weighted(weights: Values, class_weight: Operand, chunk: Chunk) -> Values:
     if class_weight is not None:
-        weights *= read(class_weight, tile, 0.0)
+        weights *= load(class_weight, chunk, 0.0).to(tl.float32)
     return weights
 
 
 @triton.jit
-def _weighted_sums(
-    weights: Values, parts: Operand, SECTION: tl.constexpr, tile: Tile, shifted: Values,
-    on_max: Values, SHAPE: tl.constexpr,
+def _weighted_terms(
+    weights: Values, parts: Operand, SECTION: tl.constexpr, chunk: Chunk, shifted: Values,
+    on_max: Values,
 ) -> tuple[Values, Values, Values]:  # fmt: skip
-    """sum(w z), and the sums of w off and on the maxima: of `weights`, or else of `parts`."""
-    if parts is None:
-        inner, rest, top = 0.0, 0.0, weights
-    else:
-        inner, rest = _section(parts, tile, SECTION), _section(parts, tile, SECTION + 1)
-        top = _section(parts, tile, SECTION + 2)
+    """w z, and w off and on the maxima: of `weights`, or else of `parts`."""
+    rest, top = tl.where(on_max, 0.0, weights), tl.where(on_max, weights, 0.0)
+    if parts is not None:
+        rest, top = _section(parts, chunk, SECTION + 1), _section(parts, chunk, SECTION + 2)
         weights = rest + top
+        rest, top = tl.where(on_max, rest, weights), tl.where(on_max, top, 0.0)
     terms = tl.where((shifted == -INF) & (weights <= 0), 0.0, weights * shifted)
-    return (
-        reduce_sum(inner + terms, SHAPE),
-        reduce_sum(rest + tl.where(on_max, 0.0, top), SHAPE),
-        reduce_sum(tl.where(on_max, top, 0.0), SHAPE),
-    )
+    if parts is not None:
+        terms += _section(parts, chunk, SECTION)
+    return terms, rest, top
+
+
+@triton.jit
+def _extremes_step(
+    chunk: Chunk, x: Operand, where: Operand, targets: Operand, parts: Operand
+) -> tuple[Values, Values]:
+    """The logits, and how far below 0 the targets are."""
+    if parts is None:
+        values = load_logits(chunk, x, where)
+        least = values if targets is None else load(targets, chunk, 0.0).to(tl.float32)
+    else:
+        values = _section(parts, chunk, ROW_MAX)
+        least = values if targets is None else _section(parts, chunk, _TARGET_MIN)
+    return values, tl.where(least < 0, -least, 0.0)
+
+
+@triton.jit
+def _sums_step(
+    chunk: Chunk, x: Operand, where: Operand, targets: Operand, class_weight: Operand,
+    parts: Operand, row_max: Values, scale: Values, unit: Values,
+    ENTROPY: tl.constexpr, MEAN: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The terms of the sums that are wanted, in the order that `_summary` takes them."""
+    values = load_logits(chunk, x, where) if parts is None else _section(parts, chunk, ROW_MAX)
+    on_max, exps = values == origin(row_max), exp_shifted(values, row_max, scale)
+    if parts is None:
+        terms = tl.where(on_max, 0.0, exps), on_max.to(tl.float32)
+    else:
+        extra = _section(parts, chunk, SUM_EXP_M1)
+        terms = tl.where(on_max, extra, exps * (1 + extra)), on_max.to(tl.float32)
+    if MEAN or targets is not None:
+        shifted = shift(values, row_max, scale)
+    if ENTROPY:  # exp(z) z, which is 0 on the maxima
+        moment = terms[0] * _finite_part((values - origin(row_max)) * scale)
+        if parts is not None:
+            moment = tl.where(on_max, 0.0, moment) + exps * _section(parts, chunk, _MOMENT)
+        terms += (moment,)
+    if MEAN:
+        live = (values != -INF).to(tl.float32) if parts is None else _section(parts, chunk, _LIVE)
+        weights = _class_weighted(live, class_weight if parts is None else None, chunk)
+        terms += (live,)
+        terms += _weighted_terms(weights, parts, _MEAN, chunk, shifted * unit, on_max)
+    if targets is not None:
+        if parts is None:
+            given = load(targets, chunk, 0.0).to(tl.float32)
+        else:
+            given = _section(parts, chunk, _TARGET_SUM)
+        weights = _class_weighted(given, class_weight if parts is None else None, chunk)
+        terms += (given,)
+        terms += _weighted_terms(weights, parts, _TARGET, chunk, shifted, on_max)
+    return terms
 
 
 @triton.jit
 def _summary(
     x: Operand, where: Operand, targets: Operand, class_weight: Operand, unit: Operand,
-    parts: Operand, tile: Tile, scale: Values,
+    parts: Operand, span: Span, scale: Values,
     ENTROPY: tl.constexpr, MEAN: tl.constexpr, SHAPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Summarise logits, or the summaries of their `parts` if given: one value for each section.
 
     The mean's z are multiplied by `unit`, which keeps their sum from overflowing.
     """
-    if parts is None:
-        values, extra = live_logits(x, where, tile), 0.0
-    else:
-        values, extra = read(parts, tile, -INF), _section(parts, tile, SUM_EXP_M1)
-    row_max, sum_exp_m1 = summarise(values, extra, scale, SHAPE)
-    zero = get(None, tile)
-    moment, live, target_sum, target_min = zero, zero, zero, zero
-    mean, target = (zero, zero, zero), (zero, zero, zero)
-    if ENTROPY or (MEAN or targets is not None):
-        shifted, on_max = shift(values, row_max, scale), values == origin(row_max)
-    if ENTROPY:  # sum(exp(z) z)
-        terms = _finite_part(shifted)
-        if parts is not None:
-            terms = terms * (1 + extra) + _section(parts, tile, _MOMENT)
-        moment = reduce_sum(exp_shifted(values, row_max, scale) * terms, SHAPE)
+    row_max, below = maxima(_extremes_step, (x, where, targets, parts), span, SHAPE)
+    row_max, factor = nan_where(scale != scale, row_max), get(unit, span.tile)
+    found = sums(
+        _sums_step, (x, where, targets, class_weight, parts, row_max, scale, factor, ENTROPY, MEAN),
+        span, SHAPE,
+    )  # fmt: skip
+    sum_exp_m1, zero = found[0] + tl.maximum(found[1] - 1, 0.0), get(None, span.tile)
+    moment, mean, target = zero, (zero, zero, zero, zero), (zero, zero, zero, zero)
+    if ENTROPY:
+        moment = found[2]
     if MEAN:
-        if parts is None:
-            counts = (values != -INF).to(tl.float32)
-            weights = _class_weighted(counts, class_weight, tile)
-        else:
-            counts, weights = _section(parts, tile, _LIVE), 0.0
-        live = reduce_sum(counts, SHAPE)
-        mean = _weighted_sums(weights, parts, _MEAN, tile, shifted * get(unit, tile), on_max, SHAPE)
+        mean = found[3:7] if ENTROPY else found[2:6]
     if targets is not None:
-        if parts is None:
-            given = read(targets, tile, 0.0)
-            least, weights = given, _class_weighted(given, class_weight, tile)
-        else:
-            given, least = _section(parts, tile, _TARGET_SUM), _section(parts, tile, _TARGET_MIN)
-            weights = 0.0
-        target_sum = reduce_sum(given, SHAPE)
-        target_min = tl.min(tl.where(least < 0, least, 0.0), 1, keep_dims=True)
-        target = _weighted_sums(weights, parts, _TARGET, tile, shifted, on_max, SHAPE)
-    return row_max, sum_exp_m1, moment, live, mean, target, target_sum, target_min
+        target = found[len(found) - 4 :]
+    return row_max, sum_exp_m1, moment, mean[0], mean[1:], target[1:], target[0], 0 - below
 
 
 @triton.jit
@@ -129,10 +159,11 @@ def score_parts(
     targets: Operand, class_weight: Operand, unit: Operand, parts: Operand, out: Operand,
     ENTROPY: tl.constexpr, MEAN: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, count = locate(extent, SHAPE), extent[1]
+    span, count = locate_span(extent, x, SHAPE), extent[1]
+    tile = span.tile
     scale = scale_of(temperature, tile)
     row_max, sum_exp_m1, moment, live, mean, target, target_sum, target_min = _summary(
-        x, where, targets, class_weight, unit, parts, tile, scale, ENTROPY, MEAN, SHAPE
+        x, where, targets, class_weight, unit, parts, span, scale, ENTROPY, MEAN, SHAPE
     )
     put(out, tile, row_max, count * ROW_MAX + tile.part)
     put(out, tile, sum_exp_m1, count * SUM_EXP_M1 + tile.part)
@@ -189,12 +220,12 @@ def score(
     counted: Operand,
     ENTROPY: tl.constexpr, MEAN: tl.constexpr, SAVE_LABEL: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile = locate(extent, SHAPE)
-    scale = scale_of(temperature, tile)
-    row_max, sum_exp_m1, moment, live, mean, target, total, least = _summary(
-        x, where, targets, class_weight, unit, parts, tile, scale, ENTROPY, MEAN, SHAPE
-    )
+    span = locate_span(extent, x, SHAPE)
+    tile, scale = span.tile, scale_of(temperature, span.tile)
     skipped, logit = _labelled(x, where, labels, ignore_index, classes[0], tile)
+    row_max, sum_exp_m1, moment, live, mean, target, total, least = _summary(
+        x, where, targets, class_weight, unit, parts, span, scale, ENTROPY, MEAN, SHAPE
+    )
     sum_exp_m1 = nan_where(logit != logit, sum_exp_m1)
     row_max, log_total = nan_where(sum_exp_m1 != sum_exp_m1, row_max), log1p(sum_exp_m1)
 
@@ -210,11 +241,12 @@ def score(
         )
     if MEAN:
         live = tl.maximum(live, 1.0)
-        share, weight = reciprocal(live), tl.div_rn(mean[1] + mean[2], live)
-        value = mean[0] * tl.div_rn(share, get(unit, tile)) - weight * log_total
+        share = reciprocal(live)
+        weight = (mean[1] + mean[2]) * share
+        value = mean[0] * reciprocal(live * get(unit, tile)) - weight * log_total
         _put_weighted(mean_log_prob, mean_stats, tile, skipped, value, share, mean[1], mean[2])
     if ENTROPY:
-        expected = tl.div_rn(moment, 1 + sum_exp_m1)
+        expected = moment * reciprocal(1 + sum_exp_m1)
         put(mean_shifted, tile, tl.where(skipped, 0.0, expected))
         put(entropy, tile, tl.where(skipped, 0.0, log_total - expected))
     at_label = get(None, tile)
@@ -241,14 +273,54 @@ def score(
 
 
 @triton.jit
+def _saved_weights(stats: Operand, g: Operand, tile: Tile, saturated: Values) -> tl.tuple:
+    """g times the factor of each weight, and times their sums off and on the maxima."""
+    if stats is None or g is None:
+        saved = ()
+    else:
+        factor = tl.where(saturated, 0.0, get(g, tile))
+        saved = (
+            get(stats, tile, 0) * factor,
+            get(stats, tile, 1) * factor,
+            get(stats, tile, 2) * factor,
+        )
+    return saved
+
+
+@triton.jit
 def _weighted_gradient(
-    weights: Values, stats: Operand, g: Values, tile: Tile,
-    shifted: Values, exps: Values, sum_exp_m1: Values, share: Values,
-) -> Values:  # fmt: skip
-    each, rest, top = get(stats, tile, 0) * g, get(stats, tile, 1) * g, get(stats, tile, 2) * g
+    weights: Values, saved: tl.tuple, shifted: Values, exps: Values, sum_exp_m1: Values
+) -> Values:
+    each, rest, top = saved
+    share = reciprocal(1 + sum_exp_m1)
     gradient = tl.where(shifted == -INF, 0.0, each * weights) - exps * ((rest + top) * share)
     confident = (shifted == 0) & (sum_exp_m1 < CONFIDENT - 1)
     return tl.where(confident, (top * sum_exp_m1 - rest) * share, gradient)
+
+
+@triton.jit
+def _gradient_step(
+    chunk: Chunk, x: Operand, where: Operand, targets: Operand, class_weight: Operand,
+    row_max: Values, sum_exp_m1: Values, scale: Values, factor: Values,
+    label: tl.tuple, entropy: tl.tuple, mean: tl.tuple, target: tl.tuple,
+) -> tuple[Values, Values]:  # fmt: skip
+    """`factor` multiplies exp(z). Each tuple is empty, or has what one score needs of the row."""
+    values = load_logits(chunk, x, where)
+    shifted, exps = shift(values, row_max, scale), exp_shifted(values, row_max, scale)
+    gradient = exps * factor
+    if len(label) > 0:
+        gradient = tl.where(is_column(chunk, label[0]), label[1], gradient)
+    if len(entropy) > 0:
+        gradient += exps * (entropy[0] - _finite_part(shifted)) * entropy[1]
+    if len(mean) > 0:
+        weights = _class_weighted(tl.full(values.shape, 1, tl.float32), class_weight, chunk)
+        gradient += _weighted_gradient(weights, mean, shifted, exps, sum_exp_m1)
+    if len(target) > 0:
+        weights = _class_weighted(load(targets, chunk, 0.0).to(tl.float32), class_weight, chunk)
+        gradient += _weighted_gradient(weights, target, shifted, exps, sum_exp_m1)
+    gradient *= tl.where(scale == INF, 1.0, scale)
+    gradient = tl.where((row_max == -INF) | (values == -INF), 0.0, gradient)
+    return gradient, temperature_terms(gradient, shifted)
 
 
 @triton.jit
@@ -261,13 +333,12 @@ def score_grad(
     grad_x: Operand, grad_temperature: Operand, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`factor` multiplies `grad_log_prob`."""
-    tile = locate(extent, SHAPE)
-    values, scale = live_logits(x, where, tile), scale_of(temperature, tile)
+    span = locate_span(extent, x, SHAPE)
+    tile, scale = span.tile, scale_of(temperature, span.tile)
     row_max, sum_exp_m1 = get(stats, tile, ROW_MAX), get(stats, tile, SUM_EXP_M1)
-    shifted, exps = shift(values, row_max, scale), exp_shifted(values, row_max, scale)
     saturated, share = is_saturated(row_max, scale), reciprocal(1 + sum_exp_m1)
 
-    of_total = get(grad_logsumexp, tile)
+    of_total, label, entropy = get(grad_logsumexp, tile), (), ()
     if grad_log_prob is not None and labels is not None:
         at_label, g = get(stats, tile, _AT_LABEL), get(grad_log_prob, tile)
         if factor is not None:
@@ -275,31 +346,16 @@ def score_grad(
         g = tl.where(saturated | (at_label == -INF), 0.0, g)
         p = tl.exp2(at_label * LOG2_E) * share
         on_label = g * tl.where(at_label == 0, sum_exp_m1 * share, 1 - p) + of_total * p
-        chosen = tile.columns == get(labels, tile, 0, tl.int64)
-        gradient = tl.where(chosen, on_label, exps * ((of_total - g) * share))
-    else:
-        gradient = exps * (of_total * share)
+        label, of_total = (get(labels, tile, 0, tl.int64), on_label), of_total - g
     if grad_entropy is not None and mean_shifted is not None:
-        g = tl.where(saturated, 0.0, get(grad_entropy, tile) * share)
-        gradient += exps * (get(mean_shifted, tile) - _finite_part(shifted)) * g
-    if grad_mean_log_prob is not None and mean_stats is not None:
-        g = tl.where(saturated, 0.0, get(grad_mean_log_prob, tile))
-        weights = _class_weighted(tl.full(values.shape, 1, tl.float32), class_weight, tile)
-        gradient += _weighted_gradient(
-            weights, mean_stats, g, tile, shifted, exps, sum_exp_m1, share
-        )
-    if grad_target_log_prob is not None and target_stats is not None:
-        g = tl.where(saturated, 0.0, get(grad_target_log_prob, tile))
-        weights = _class_weighted(read(targets, tile, 0.0), class_weight, tile)
-        gradient += _weighted_gradient(
-            weights, target_stats, g, tile, shifted, exps, sum_exp_m1, share
-        )
-
-    gradient *= tl.where(scale == INF, 1.0, scale)
-    gradient = tl.where((row_max == -INF) | (values == -INF), 0.0, gradient)
-    write(grad_x, tile, gradient)
-    if grad_temperature is not None:
-        put(grad_temperature, tile, temperature_gradient(gradient, shifted, SHAPE), tile.part)
+        entropy = get(mean_shifted, tile), tl.where(saturated, 0.0, get(grad_entropy, tile) * share)
+    given = (
+        x, where, targets, class_weight, row_max, sum_exp_m1, scale, of_total * share, label,
+        entropy, _saved_weights(mean_stats, grad_mean_log_prob, tile, saturated),
+        _saved_weights(target_stats, grad_target_log_prob, tile, saturated),
+    )  # fmt: skip
+    found = last_pass(_gradient_step, given, (grad_x,), span, SHAPE)
+    put(grad_temperature, tile, found[0], tile.part)
 
 
 @triton.jit
@@ -307,12 +363,12 @@ def total_loss(
     extent: tl.tuple, log_probs: Operand, counted: Operand, loss: Operand, factor: Operand,
     MEAN: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile = locate(extent, SHAPE)
-    divisor = tl.full(tile.rows.shape, 1, tl.float32)
+    span = locate_span(extent, log_probs, SHAPE)
+    divisor = tl.full(span.tile.rows.shape, 1, tl.float32)
     if MEAN:
-        divisor = tl.maximum(reduce_sum(read(counted, tile, 0.0), SHAPE), divisor)
-    put(loss, tile, tl.div_rn(0 - reduce_sum(read(log_probs, tile, 0.0), SHAPE), divisor))
-    put(factor, tile, -reciprocal(divisor))
+        divisor = tl.maximum(sums(terms_step, (counted,), span, SHAPE)[0], divisor)
+    put(loss, span.tile, tl.div_rn(0 - sums(terms_step, (log_probs,), span, SHAPE)[0], divisor))
+    put(factor, span.tile, -reciprocal(divisor))
 
 
 def _named(kernel: triton.JITFunction, slots: Slots, first: str, last: str) -> list[Buffer | None]:
@@ -338,11 +394,13 @@ def launch_score(recorder: Recorder, axis: int, slots: Slots) -> None:
     unit = 2.0 ** -classes.bit_length() if mean else None
     given = *row_operands(slots), targets, slots.get("class_weight"), unit
     sections = SECTIONS if entropy or mean or targets is not None else 2
-    tiles = tiling.for_rows(x, axis, tiling.REDUCE)
+    tiles = tiling.for_rows(
+        axis, tiling.REDUCE, x, slots.get("where"), targets, slots.get("class_weight")
+    )
     while tiles.parts > 1:
         out = recorder.per_row(x, axis, tiles.parts * sections)
         recorder.start(score_parts, tiles, axis, *given, parts, out, flags=(entropy, mean))
-        parts, tiles = out, tiling.for_rows(out, axis, tiling.REDUCE, tiles.parts)
+        parts, tiles = out, tiling.plain(tiles.parts)
     labels = slots.get("labels"), _ignore_index(slots), classes
     flags = entropy, mean, stats is not None and stats.shape[axis] > _AT_LABEL.value
     results = _named(score, slots, "log_prob", "counted")
@@ -360,7 +418,8 @@ def row_stats(recorder: Recorder, axis: int, slots: Slots, stats: Buffer | None 
 
 
 def launch_score_grad(recorder: Recorder, axis: int, slots: Slots) -> None:
-    tiles = tiling.for_rows(slots["x"], axis, tiling.ENTRYWISE)
+    others = map(slots.get, ("where", "targets", "class_weight", "grad_x"))
+    tiles = tiling.for_rows(axis, tiling.ENTRYWISE, slots["x"], *others)
     operands = *row_operands(slots), *_named(score_grad, slots, "stats", "grad_x")
     start_gradient(recorder, score_grad, tiles, axis, slots, *operands)
 
@@ -368,8 +427,8 @@ def launch_score_grad(recorder: Recorder, axis: int, slots: Slots) -> None:
 def launch_label_loss(recorder: Recorder, axis: int, slots: Slots) -> None:
     log_prob, counted = recorder.per_row(slots["x"], axis), recorder.per_row(slots["x"], axis)
     launch_score(recorder, axis, slots | {"log_prob": log_prob, "counted": counted})
-    terms = added(recorder, [log_prob.flat(), counted.flat(), None], 0, tiling.TOTAL.whole)
-    tiles = tiling.for_rows(terms[0], 0, tiling.TOTAL)
+    terms = added(recorder, [log_prob.flat(), counted.flat(), None], 0, tiling.WIDEST)
+    tiles = tiling.plain(terms[0].shape[0])
     operands = *terms[:2], slots.get("loss"), slots.get("factor")
     recorder.start(total_loss, tiles, 0, *operands, flags=(bool(slots["mean"]),))
 

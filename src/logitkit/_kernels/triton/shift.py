@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ..._definitions import shift as definition
+from .chunks import Chunk, Span, at_edges, for_each_thread, load, maxima, one_turn, sums
 from .recorder import Number, Slots
 from .tiles import INF, Operand, Tile, Values, get, read, read_flags, reduce_max, reduce_sum
 
@@ -43,6 +44,15 @@ def live_logits(x: Operand, where: Operand, tile: Tile) -> Values:
 
 
 @triton.jit
+def load_logits(chunk: Chunk, x: Operand, where: Operand) -> Values:
+    """`live_logits` of a chunk."""
+    values = load(x, chunk, -INF).to(tl.float32)
+    if where is not None:
+        values = tl.where(load(where, chunk, 0) != 0, values, -INF)
+    return values
+
+
+@triton.jit
 def scale_of(temperature: Operand, tile: Tile) -> Values:
     if temperature is None:
         scale = tl.full(tile.rows.shape, 1, tl.float32)
@@ -56,8 +66,9 @@ def scale_of(temperature: Operand, tile: Tile) -> Values:
 
 @triton.jit
 def reciprocal(value: Values) -> Values:
-    """Correctly rounded, unlike `/`."""
-    return tl.div_rn(tl.full(value.shape, 1, tl.float32), value)
+    """Of a finite, normal number. A card's `/` is approximate, so add a step of Newton's method."""
+    rough = 1 / value
+    return rough + rough * (1 - value * rough)
 
 
 @triton.jit
@@ -111,7 +122,50 @@ def summarise(
 
 
 @triton.jit
-def temperature_gradient(grad_x: Values, shifted: Values, SHAPE: tl.constexpr) -> Values:
-    """z = (x - max) / T gives dz/dT = -z / T, so grad_T = -sum(grad_x z)."""
-    terms = tl.where((grad_x == 0) | (shifted == -INF), 0.0, grad_x * shifted)
-    return 0 - reduce_sum(terms, SHAPE)
+def logits_step(chunk: Chunk, x: Operand, where: Operand) -> tuple[Values]:
+    return (load_logits(chunk, x, where),)
+
+
+@triton.jit
+def _exp_step(
+    chunk: Chunk, x: Operand, where: Operand, row_max: Values, scale: Values, EXP: tl.constexpr
+) -> tuple[Values, Values]:
+    """exp(z) off the maxima, and 1 on them."""
+    values = load_logits(chunk, x, where)
+    top = values == origin(row_max)
+    return tl.where(top, 0.0, EXP(values, row_max, scale)), top.to(tl.float32)
+
+
+@triton.jit
+def summarise_rows(
+    x: Operand, where: Operand, span: Span, scale: Values, EXP: tl.constexpr, SHAPE: tl.constexpr
+) -> tuple[Values, Values]:
+    """`summarise` over all of a program's chunks. `EXP` is `exp_shifted`, or stands for it."""
+    if SHAPE.loops:
+        # Each thread keeps a summary of its own, so the threads meet only at the row's end.
+        top, extra = for_each_thread(-INF, SHAPE), for_each_thread(0, SHAPE)
+        start = tl.full((), 0, tl.int32)
+        if SHAPE.peels:
+            top = at_edges(logits_step, (x, where), span, SHAPE)[0]
+        while start < span.tile.length:
+            new = one_turn(logits_step, (x, where), (), span, start, True, "evict_last", SHAPE)[0]
+            new = tl.maximum(top, new)
+            rest, ties = one_turn(
+                _exp_step, (x, where, new, scale, EXP), (), span, start, False,
+                "evict_last", SHAPE,
+            )  # fmt: skip
+            moved = EXP(top, new, scale) * (1 + extra) + tl.maximum(ties - 1, 0.0)
+            top, extra = new, rest + tl.where(top == origin(new), extra + ties, moved)
+            start += SHAPE.chunks * SHAPE.width
+        row_max, sum_exp_m1 = summarise(top, extra, scale, SHAPE)
+    else:
+        row_max = nan_where(scale != scale, maxima(logits_step, (x, where), span, SHAPE)[0])
+        rest, ties = sums(_exp_step, (x, where, row_max, scale, EXP), span, SHAPE)
+        sum_exp_m1 = rest + tl.maximum(ties - 1, 0.0)
+    return row_max, sum_exp_m1
+
+
+@triton.jit
+def temperature_terms(grad_x: Values, shifted: Values) -> Values:
+    """z = (x - max) / T gives dz/dT = -z / T, so grad_T is the sum of -grad_x z."""
+    return tl.where((grad_x == 0) | (shifted == -INF), 0.0, 0 - grad_x * shifted)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from . import tiling
+from .chunks import Chunk, last_pass, load, locate_span, sums
 from .recorder import Recorder, Slots
 from .score import row_stats
 from .shift import (
@@ -15,7 +16,7 @@ from .shift import (
     SUM_EXP_M1,
     exp_shifted,
     is_saturated,
-    live_logits,
+    load_logits,
     log1p,
     nan_where,
     origin,
@@ -23,11 +24,25 @@ from .shift import (
     row_operands,
     scale_of,
     shift,
-    summarise,
-    temperature_gradient,
+    summarise_rows,
+    temperature_terms,
 )
 from .sums import added, start_gradient
-from .tiles import INF, Operand, Tile, Values, get, locate, put, read, write
+from .tiles import INF, Operand, Values, get, put
+
+
+@triton.jit
+def _output_step(
+    chunk: Chunk, x: Operand, where: Operand, row_max: Values, total: Values, scale: Values,
+    LOG: tl.constexpr,
+) -> tuple[Values]:  # fmt: skip
+    """`total` is the log of sum(exp(z)) for `LOG`, and otherwise its reciprocal."""
+    values = load_logits(chunk, x, where)
+    if LOG:
+        output = shift(values, row_max, scale) - total
+    else:
+        output = exp_shifted(values, row_max, scale) * total
+    return (output,)
 
 
 @triton.jit
@@ -36,18 +51,17 @@ def softmax(
     output: Operand, LOG: tl.constexpr, WHOLE: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of `WHOLE` rows writes `stats`, and a part of longer ones reads them."""
-    tile = locate(extent, SHAPE)
-    values, scale = live_logits(x, where, tile), scale_of(temperature, tile)
+    span = locate_span(extent, x, SHAPE)
+    tile, scale = span.tile, scale_of(temperature, span.tile)
     if WHOLE:
-        row_max, sum_exp_m1 = summarise(values, 0.0, scale, SHAPE)
-        put(stats, tile, nan_where(sum_exp_m1 != sum_exp_m1, row_max), ROW_MAX)
-        put(stats, tile, sum_exp_m1, SUM_EXP_M1)
+        row_max, sum_exp_m1 = summarise_rows(x, where, span, scale, exp_shifted, SHAPE)
     else:
         row_max, sum_exp_m1 = get(stats, tile, ROW_MAX), get(stats, tile, SUM_EXP_M1)
-    if LOG:
-        write(output, tile, shift(values, row_max, scale) - log1p(sum_exp_m1))
-    else:
-        write(output, tile, exp_shifted(values, row_max, scale) * reciprocal(1 + sum_exp_m1))
+    total = log1p(sum_exp_m1) if LOG else reciprocal(1 + sum_exp_m1)
+    last_pass(_output_step, (x, where, row_max, total, scale, LOG), (output,), span, SHAPE)
+    if WHOLE:
+        put(stats, tile, nan_where(sum_exp_m1 != sum_exp_m1, row_max), ROW_MAX)
+        put(stats, tile, sum_exp_m1, SUM_EXP_M1)
 
 
 # Write p = e s, with e = exp(z) and s = 1 / sum(e), or with e = p and s = 1 from the output.
@@ -63,17 +77,17 @@ def softmax(
 
 @triton.jit
 def _terms(
-    x: Operand, where: Operand, grad_output: Operand, tile: Tile, row_max: Values, scale: Values,
+    chunk: Chunk, x: Operand, where: Operand, grad_output: Operand, row_max: Values, scale: Values,
     LOG: tl.constexpr, FROM_OUTPUT: tl.constexpr,
 ) -> tuple[Values, Values, Values, Values]:  # fmt: skip
-    """The values of x, e, w, and which entries are maxima. No g passes through a constant."""
+    """x, e, w, and which entries are maxima. An entry whose result is constant has w = 0."""
     if FROM_OUTPUT:
-        values = read(x, tile, 0.0)
+        values = load(x, chunk, 0.0).to(tl.float32)
         exps, on_max = values, values > 1 / CONFIDENT
     else:
-        values = live_logits(x, where, tile)
+        values = load_logits(chunk, x, where)
         exps, on_max = exp_shifted(values, row_max, scale), values == origin(row_max)
-    given = read(grad_output, tile, 0.0)
+    given = load(grad_output, chunk, 0.0).to(tl.float32)
     if LOG:
         weighted = tl.where(shift(values, row_max, scale) == -INF, 0.0, given)
     else:
@@ -82,11 +96,25 @@ def _terms(
 
 
 @triton.jit
-def _sums(exps: Values, weighted: Values, on_max: Values) -> tuple[Values, Values, Values]:
+def _sums_step(
+    chunk: Chunk, given: tl.tuple, LOG: tl.constexpr, FROM_OUTPUT: tl.constexpr
+) -> tuple[Values, Values, Values]:
     """rest, top and R. softmax needs R afresh, as its definition saves only a rounded sum."""
-    rest = tl.sum(tl.where(on_max, 0.0, weighted), 1, keep_dims=True)
-    top = tl.sum(tl.where(on_max, weighted, 0.0), 1, keep_dims=True)
-    return rest, top, tl.sum(tl.where(on_max, 0.0, exps), 1, keep_dims=True)
+    _, exps, weighted, on_max = _terms(chunk, *given, LOG, FROM_OUTPUT)
+    rest, top = tl.where(on_max, 0.0, weighted), tl.where(on_max, weighted, 0.0)
+    return rest, top, tl.where(on_max, 0.0, exps)
+
+
+@triton.jit
+def _gradient_step(
+    chunk: Chunk, given: tl.tuple, of_row: tl.tuple, LOG: tl.constexpr, FROM_OUTPUT: tl.constexpr
+) -> tuple[Values, Values]:
+    values, exps, weighted, on_max = _terms(chunk, *given, LOG, FROM_OUTPUT)
+    _, _, _, row_max, scale = given
+    mean, confident, at_max, rest, factor, saturated = of_row
+    gradient = tl.where(on_max & confident, at_max - exps * rest, weighted - exps * mean) * factor
+    gradient = tl.where(saturated | (values == (0.0 if FROM_OUTPUT else -INF)), 0.0, gradient)
+    return gradient, temperature_terms(gradient, shift(values, row_max, scale))
 
 
 @triton.jit
@@ -96,12 +124,10 @@ def softmax_grad_parts(
     LOG: tl.constexpr, FROM_OUTPUT: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The sums that the gradient needs, for each part of long rows."""
-    tile = locate(extent, SHAPE)
-    row_max, scale = get(stats, tile, ROW_MAX), scale_of(temperature, tile)
-    _, exps, weighted, on_max = _terms(
-        x, where, grad_output, tile, row_max, scale, LOG, FROM_OUTPUT
-    )
-    rest, top, rest_exp = _sums(exps, weighted, on_max)
+    span = locate_span(extent, x, SHAPE)
+    tile = span.tile
+    given = x, where, grad_output, get(stats, tile, ROW_MAX), scale_of(temperature, tile)
+    rest, top, rest_exp = sums(_sums_step, (given, LOG, FROM_OUTPUT), span, SHAPE)
     put(rests, tile, rest, tile.part)
     put(tops, tile, top, tile.part)
     put(rest_exps, tile, rest_exp, tile.part)
@@ -114,31 +140,31 @@ def softmax_grad(
     grad_x: Operand, grad_temperature: Operand,
     LOG: tl.constexpr, FROM_OUTPUT: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile = locate(extent, SHAPE)
+    span = locate_span(extent, x, SHAPE)
+    tile = span.tile
     row_max, scale = get(stats, tile, ROW_MAX), scale_of(temperature, tile)
-    values, exps, weighted, on_max = _terms(
-        x, where, grad_output, tile, row_max, scale, LOG, FROM_OUTPUT
-    )
+    sum_exp_m1 = get(None if FROM_OUTPUT else stats, tile, SUM_EXP_M1)
+    given = x, where, grad_output, row_max, scale
     if rests is None:
-        rest, top, rest_exp = _sums(exps, weighted, on_max)
+        rest, top, rest_exp = sums(_sums_step, (given, LOG, FROM_OUTPUT), span, SHAPE)
     else:
         rest, top, rest_exp = get(rests, tile), get(tops, tile), get(rest_exps, tile)
-    sum_exp_m1 = get(None if FROM_OUTPUT else stats, tile, SUM_EXP_M1)
     share = reciprocal(1 + sum_exp_m1)
-    gradient = weighted - exps * ((rest + top) * share)
-    at_max = (top * (sum_exp_m1 if LOG else rest_exp) - exps * rest) * share
-    gradient = tl.where(on_max & (sum_exp_m1 < CONFIDENT - 1), at_max, gradient)
-    gradient *= scale if LOG else scale * share
-    dead = values == (0.0 if FROM_OUTPUT else -INF)
-    gradient = tl.where(is_saturated(row_max, scale) | dead, 0.0, gradient)
-    write(grad_x, tile, gradient)
-    if grad_temperature is not None:
-        of_part = temperature_gradient(gradient, shift(values, row_max, scale), SHAPE)
-        put(grad_temperature, tile, of_part, tile.part)
+    of_row = (
+        (rest + top) * share,
+        sum_exp_m1 < CONFIDENT - 1,
+        top * (sum_exp_m1 if LOG else rest_exp) * share,
+        rest * share,
+        scale if LOG else scale * share,
+        is_saturated(row_max, scale),
+    )
+    found = last_pass(_gradient_step, (given, of_row, LOG, FROM_OUTPUT), (grad_x,), span, SHAPE)
+    put(grad_temperature, tile, found[0], tile.part)
 
 
 def launch_softmax(recorder: Recorder, axis: int, slots: Slots, log: bool = False) -> None:
-    tiles, stats = tiling.for_rows(slots["x"], axis, tiling.SOFTMAX), slots.get("stats")
+    tiles = tiling.for_rows(axis, tiling.SOFTMAX, slots["x"], *map(slots.get, ("where", "output")))
+    stats = slots.get("stats")
     if tiles.parts > 1:
         stats = row_stats(recorder, axis, slots, stats)
     operands = *row_operands(slots), stats, slots.get("output")
@@ -149,15 +175,16 @@ def launch_softmax_grad(
     recorder: Recorder, axis: int, slots: Slots, log: bool = False, from_output: bool = False
 ) -> None:
     x, flags = slots["x"], (log, from_output)
-    tiles = tiling.for_rows(x, axis, tiling.SOFTMAX_GRAD)
+    others = map(slots.get, ("where", "grad_output", "grad_x"))
+    tiles = tiling.for_rows(axis, tiling.SOFTMAX_GRAD, x, *others)
     given = *row_operands(slots), slots["stats"], slots["grad_output"]
-    sums: list[Any] = [None] * 3
+    totals: list[Any] = [None] * 3
     if tiles.parts > 1:
         for at in range(2 if log else 3):
-            sums[at] = recorder.per_row(x, axis, tiles.parts)
-        recorder.start(softmax_grad_parts, tiles, axis, *given, *sums, flags=flags)
-        sums = added(recorder, sums, axis, 1)
-    operands = *given, *sums, slots.get("grad_x")
+            totals[at] = recorder.per_row(x, axis, tiles.parts)
+        recorder.start(softmax_grad_parts, tiles, axis, *given, *totals, flags=flags)
+        totals = added(recorder, totals, axis, 1)
+    operands = *given, *totals, slots.get("grad_x")
     start_gradient(recorder, softmax_grad, tiles, axis, slots, *operands, flags=flags)
 
 

@@ -6,14 +6,20 @@ import triton
 import triton.language as tl
 
 from . import tiling
+from .chunks import Chunk, Span, load, locate_span, sums
 from .recorder import Recorder, Slots
-from .tiles import Operand, Tile, locate, put, read, reduce_sum
+from .tiles import Operand, Values, put
 
 
 @triton.jit
-def _add(terms: Operand, sums: Operand, tile: Tile, SHAPE: tl.constexpr) -> None:
+def terms_step(chunk: Chunk, terms: Operand) -> tuple[Values]:
+    return (load(terms, chunk, 0.0),)
+
+
+@triton.jit
+def _add(terms: Operand, total: Operand, span: Span, SHAPE: tl.constexpr) -> None:
     if terms is not None:
-        put(sums, tile, reduce_sum(read(terms, tile, 0.0), SHAPE), tile.part)
+        put(total, span.tile, sums(terms_step, (terms,), span, SHAPE)[0], span.tile.part)
 
 
 @triton.jit
@@ -21,10 +27,10 @@ def add_parts(
     extent: tl.tuple, first: Operand, second: Operand, third: Operand,
     first_sums: Operand, second_sums: Operand, third_sums: Operand, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile = locate(extent, SHAPE)
-    _add(first, first_sums, tile, SHAPE)
-    _add(second, second_sums, tile, SHAPE)
-    _add(third, third_sums, tile, SHAPE)
+    span = locate_span(extent, first, SHAPE)
+    _add(first, first_sums, span, SHAPE)
+    _add(second, second_sums, span, SHAPE)
+    _add(third, third_sums, span, SHAPE)
 
 
 def added(
@@ -32,13 +38,13 @@ def added(
 ) -> list[Any]:
     """Add up to three arrays along `axis`, until they are no longer than `longest`."""
     while terms[0].shape[axis] > longest:
-        tiles = tiling.for_rows(terms[0], axis, tiling.REDUCE)
+        tiles = tiling.for_rows(axis, tiling.REDUCE, *terms)
         if into is not None and tiles.parts == 1:
-            sums = into
+            totals = into
         else:
-            sums = [a and recorder.per_row(a, axis, tiles.parts) for a in terms]
-        recorder.start(add_parts, tiles, axis, *terms, *sums)
-        terms = sums
+            totals = [a and recorder.per_row(a, axis, tiles.parts) for a in terms]
+        recorder.start(add_parts, tiles, axis, *terms, *totals)
+        terms = totals
     return terms
 
 

@@ -1,7 +1,7 @@
 """How a program finds its piece of each array.
 
 An operand is None, a `(number,)`, or `(pointer, step along a row, *batch strides)`, the innermost
-batch axis first. A tile is a stretch of some neighbouring rows, and its `SHAPE` is as in `Tiling`.
+batch axis first. A tile is a stretch of some neighbouring rows, and `SHAPE` is a `TileShape`.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -57,12 +57,19 @@ def moved(tile: Tile, columns: Values, within: Values) -> Tile:
 
 
 @triton.jit
-def address(operand: Operand, tile: Tile, columns: Values) -> Values:
-    pointer, outer = operand[0], tile.outer
+def row_offset(operand: Operand, tile: Tile) -> Values:
+    """Where each row starts, in entries."""
+    offset, outer = tile.rows * operand[2], tile.outer
     for axis in tl.static_range(1, len(tile.sizes)):
-        pointer += (outer % tile.sizes[axis]).to(tl.int64) * operand[2 + axis]
+        index = outer if axis == len(tile.sizes) - 1 else outer % tile.sizes[axis]
+        offset += index.to(tl.int64) * operand[2 + axis]
         outer //= tile.sizes[axis]
-    return pointer + tile.rows * operand[2] + tl.cast(columns, tl.int64) * operand[1]
+    return offset
+
+
+@triton.jit
+def address(operand: Operand, tile: Tile, columns: Values) -> Values:
+    return operand[0] + row_offset(operand, tile) + tl.cast(columns, tl.int64) * operand[1]
 
 
 @triton.jit
@@ -77,14 +84,19 @@ def read_flags(operand: Operand, tile: Tile) -> Values:
 
 
 @triton.jit
+def rounded_for(operand: Operand, values: Values) -> Values:
+    if _INTERPRETED and operand[0].dtype.element_ty == tl.bfloat16:
+        # The interpreter's cast truncates and garbles subnormals, where a card rounds to even.
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return values
+
+
+@triton.jit
 def write(operand: Operand, tile: Tile, values: Values) -> None:
     if operand is not None:
-        if _INTERPRETED and operand[0].dtype.element_ty == tl.bfloat16:
-            # The interpreter's cast truncates and garbles subnormals, where a card rounds to even.
-            bits = values.to(tl.uint32, bitcast=True)
-            rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-            values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-        tl.store(address(operand, tile, tile.columns), values, tile.has_entry)
+        tl.store(address(operand, tile, tile.columns), rounded_for(operand, values), tile.has_entry)
 
 
 @triton.jit
@@ -109,9 +121,6 @@ def put(operand: Operand, tile: Tile, values: Values, column: Values = 0) -> Non
 
 @triton.jit
 def reduce_sum(values: Values, SHAPE: tl.constexpr) -> Values:
-    """In two steps, because a thread adds its own terms in order, and a long run would drift."""
-    if SHAPE[2] > 1:
-        values = tl.sum(tl.reshape(values, (SHAPE[0], SHAPE[2], SHAPE[1] // SHAPE[2])), 1)
     return tl.sum(values, 1, keep_dims=True)
 
 

@@ -1,0 +1,132 @@
+"""Every kind of tile that a large call gets, on a few hard rows, against the definitions."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import test_accuracy
+from comparing import agreed, computed, defined
+from harness import assert_close, f32, normal
+from numpy import inf, nan
+
+from logitkit._kernels.triton import compiler, launcher_for, tiling
+
+pytestmark = pytest.mark.needs("default")
+
+ROWS = 9
+# A row's length, the sizes of the axes after it, and the dtype.
+LAYOUTS = {
+    "scalars": (21, (), "float32"),
+    "pairs": (50, (), "float32"),
+    "vectors": (72, (), "bfloat16"),
+    "peeled": (523, (), "float32"),
+    "long": (1100, (), "float32"),
+    "long_peeled": (2077, (), "bfloat16"),
+    "side_by_side": (5, (3,), "float32"),
+    "side_by_side_in_parts": (35, (17,), "float32"),
+}
+
+
+@pytest.fixture(autouse=True)
+def tiles(monkeypatch):
+    """Treat every call as large, and rows of over 1,024 as long. Yields the tiles that ran."""
+    monkeypatch.setattr(tiling, "SMALL_CALL", 0)
+    monkeypatch.setattr(tiling, "LOOP_ROWS", 1)
+    for name, reach in vars(tiling).items():
+        if isinstance(reach, tiling.Reach):
+            monkeypatch.setattr(tiling, name, reach._replace(whole=1024, held=min(reach.held, 16)))
+    seen, load = [], compiler.load
+
+    def noted(variant, *rest):
+        seen.append(variant.constants[-1])
+        return load(variant, *rest)
+
+    monkeypatch.setattr(compiler, "load", noted)
+    launcher_for.cache_clear()
+    yield seen
+    launcher_for.cache_clear()
+
+
+def hard_rows(length, after):
+    """Special values at a row's ends, which a peeled tile takes apart, and in its middle."""
+    x, middle = np.round(normal(ROWS, length, *after, scale=1), 1), length // 2
+    x[0, [0, middle, -1]] = 5
+    x[1, [1, -1]] = inf
+    x[2, -1] = nan
+    x[3, 1:-2] = -inf
+    x[4, middle] = 40
+    x[5] = -inf
+    x[6] = np.sort(x[6], 0)
+    x[7, 0] = 40
+    return x
+
+
+@pytest.fixture(params=LAYOUTS)
+def given(request, monkeypatch):
+    length, after, dtype = LAYOUTS[request.param]
+    if request.param == "side_by_side_in_parts":
+        monkeypatch.setattr(tiling, "LARGEST_BLOCK", 32)
+    x = hard_rows(length, after).astype(getattr(ml_dtypes, dtype, dtype))
+    where = normal(*x.shape, seed=1) > -5
+    where[:, [0, length // 2]] = True
+    temperature = per_row(x, [0.5, 2, 1, 0.5, 1.5, 1, 0.7, 1, 0])
+    return {"x": x, "where": where, "temperature": temperature}
+
+
+def per_row(x, values):
+    return np.moveaxis(np.broadcast_to(f32(values), x[:, :1].T.shape), -1, 0).reshape(
+        x[:, :1].shape
+    )
+
+
+def rounding(x):
+    return {"rtol": 2e-5 if x.dtype == np.float32 else 2.0**-7}
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_softmax(backend, given, name):
+    x = given["x"]
+    saved = agreed(backend, name, given, atol=2e-7, **rounding(x))
+    upstream = np.abs(normal(*x.shape, scale=1, seed=2)) / np.sqrt(x.shape[1], dtype="float32")
+    given |= {"stats": saved["stats"], "grad_output": upstream.astype(x.dtype)}
+    agreed(backend, name + "_grad", given, atol=2e-5, **rounding(x))
+
+
+def test_scores(backend, given):
+    x, length = given["x"], given["x"].shape[1]
+    labels = per_row(x, [length - 1, 1, 0, length - 1, length // 2, 0, -100, 0, length])
+    targets = f32(np.abs(normal(*x.shape, seed=3)) * (x > -inf) * given["where"] / length)
+    given |= {"labels": labels.astype("int64"), "targets": targets}
+    names = ["log_prob", "entropy", "mean_log_prob", "target_log_prob"]
+    want = [*names, "stats", "mean_shifted", "mean_stats", "target_stats", "target_min"]
+    given |= agreed(backend, "score", given | {"ignore_index": -100}, want)
+    given |= {f"grad_{name}": per_row(x, np.linspace(0.5, 2, ROWS)) for name in names}
+    agreed(backend, "score_grad", given, atol=2e-5, **rounding(x))
+
+
+def test_kl(backend, given):
+    x = given["x"]
+    q = f32(x) + normal(*x.shape, scale=1.5, seed=4)
+    q[3], q[6, 0] = 0, -inf
+    given["q"] = q.astype(x.dtype)
+    found = agreed(backend, "kl", given, atol=2e-6)
+    assert_close(found["kl"], defined("kl", given)["kl"], rtol=1e-5)
+    given |= {"stats": found["stats"], "grad_kl": per_row(x, np.linspace(0.5, 2, ROWS))}
+    agreed(backend, "kl_grad", given, atol=2e-6, **rounding(x))
+
+
+@pytest.mark.parametrize("length", [33, 601, 2077])
+def test_bound(backend, length):
+    test_accuracy.check_bound(backend, length, "float32")
+
+
+def test_these_layouts_reach_every_kind_of_tile(backend, tiles):
+    for length, after, _ in LAYOUTS.values():
+        computed(backend, "softmax", {"x": np.zeros((2, length, *after), "float32")}, ["output"])
+    kinds = {(tile.vector, tile.peels, tile.loops) for tile in tiles}
+    assert kinds >= {(1, 0, 0), (2, 0, 0), (4, 0, 0), (4, 1, 0), (4, 0, 1), (4, 1, 1)}
+
+
+def test_arrays_that_are_aligned_differently_are_not_peeled(backend, tiles):
+    x = normal(3, 601)
+    agreed(backend, "softmax", {"x": x, "where": x[:1] > 0}, ["output"])
+    assert not tiles[0].peels
