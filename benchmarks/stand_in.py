@@ -7,16 +7,12 @@ the host.
 import contextlib
 from unittest import mock
 
-import torch
+import torch  # noqa: F401 (its backend loads only after it)
 
-from logitkit._backends import backend_of
+from logitkit._api.planned import forget_plans
 from logitkit._backends.torch import kernels
 from logitkit._kernels import triton
 from logitkit._kernels.triton import compiler
-
-
-def _never(backend, array):
-    return False
 
 
 @contextlib.contextmanager
@@ -27,12 +23,10 @@ def stand_in():
     def load(variant, programs, device):
         return lambda *arguments, stream: started.append((variant, programs, arguments))
 
-    backend = type(backend_of(torch.empty(0)))
     with (
         mock.patch.object(compiler, "load", load),
         mock.patch.object(triton, "interpreted", return_value=True),
-        mock.patch.object(kernels, "_INTERPRETED", True),
-        mock.patch.object(backend, "is_concrete_on_cpu", _never),
+        mock.patch.object(kernels, "INTERPRETED", True),
     ):
         forget()
         try:
@@ -43,4 +37,5 @@ def stand_in():
 
 def forget():
     """Drop every recorded launch."""
+    forget_plans()
     triton.launcher_for.cache_clear()

@@ -152,7 +152,7 @@ class Torch(Foreign):
         common = BASIC | {"bfloat16", "grad", "marks", "quick", "strides"}
         if self.name == "triton":
             assert lk.code_path(torch.zeros(2)) == "triton"
-            return (common | {"cpu", "raises"}) - {"large", "quick"}
+            return (common | {"cpu"}) - {"large", "quick"}
         return common | ({"cpu", "raises", "native"} if self.device == "cpu" else {"gpu"})
 
     @contextlib.contextmanager
@@ -210,6 +210,9 @@ class Triton(Torch):
 
         plain, InterpretedFunction.__call__ = InterpretedFunction.__call__, call
         return super().load()
+
+    def traced(self, function):
+        return function
 
 
 class Jax(Foreign):

@@ -1,15 +1,19 @@
 """The kernels that operations start, found with no GPU from arrays that are never touched."""
 
 import contextlib
-from unittest import mock
+import inspect
+import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
 from logitkit._core.operation import TABLE
-from logitkit._definitions import filters, information, sampling, score, softmax  # noqa: F401
-from logitkit._kernels.triton import compiler, launcher_for
 from logitkit._kernels.triton.launcher import TritonLauncher
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from benchmarks.stand_in import forget, stand_in  # noqa: F401
 
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
@@ -20,9 +24,6 @@ class HostMemory:
 
     def pointer(self, array):
         return array.ctypes.data
-
-    def device(self, array):
-        return 0
 
     def on(self, device):
         return contextlib.nullcontext()
@@ -43,55 +44,32 @@ def slots_for(name, shape, axis, dtype="float32", flipped=(), options=True):
     def wide(name, dtype=DTYPES[dtype]):
         return np.empty(shape, dtype, order="F" if name in flipped else "C")
 
-    def each(size=1, dtype="float32"):
-        return np.empty((*shape[:axis], size, *shape[axis + 1 :]), dtype)
+    def operand(key):
+        record = op.records[key]
+        kind = {"index": "int64", "int32": "int32", "bool": bool}.get(record.dtype, "float32")
+        if record.extent == "entry":
+            return wide(key, bool if kind is bool else DTYPES[dtype])
+        if record.extent in ("flag", "one"):
+            return np.empty((), kind) if record.extent == "one" else 1 + 2 * options
+        if record.extent == "class":
+            return np.empty(shape[axis], kind)
+        size = 1 if record.extent == "row" else 7
+        return np.empty((*shape[:axis], size, *shape[axis + 1 :]), kind)
 
     op = TABLE[name]
-    batch_labels = name.startswith("label_loss")
-    slots = {
-        **{key: wide(key) for key in ("x", "q", "grad_output")},
-        **{key: each() for key in ("grad_kl", "grad_log_prob")},
-        **dict.fromkeys(("grad_loss", "factor"), np.empty((), "float32")),
-        **dict.fromkeys(("seed_low", "seed_high", "step_low", "step_high", "row_number"), 1),
-        "labels": each(dtype="int64").squeeze(axis) if batch_labels else each(dtype="int64"),
-        "stats": each(7 if name == "kl_grad" else 2 if "softmax" in name else 3),
-        **{"ignore_index": -100, "mean": True, "count": 1},
-    }
-    if name == "keep_mask":
-        slots["top_p"] = 0.9
-    if options:
-        classes = [size if at == axis else 1 for at, size in enumerate(shape)]
-        slots |= {key: each() for key in op.operands if key not in slots}
-        slots |= {
-            **{"temperature": each(), "where": wide("where", bool), "targets": wide("targets")},
-            **{"mean_stats": each(3), "target_stats": each(3), "count": 3},
-            **{key: each(dtype="int32") for key in ("top_k", "seed_low", "row_number")},
-            "class_weight": np.empty(classes, "float32"),
-        }
-    slots = {key: slots.get(key) for key in ("x", "temperature", "where", *op.operands)}
+    needed = inspect.signature(op.definition).parameters
+    keys = [
+        key
+        for key in op.operands
+        if options or (key in needed and needed[key].default is needed[key].empty)
+    ]
+    slots = {key: operand(key) for key in ("x", *["temperature", "where"] * options, *keys)}
     for key in op.results if options else op.default:
         result = op.results[key]
         kind = {"float": "float32", "index": "int64", "bool": bool}.get(result.dtype, DTYPES[dtype])
         size = result.shape(slots, axis)
         slots[key] = wide(key, kind) if size == shape else np.empty(size, kind)
     return slots
-
-
-@contextlib.contextmanager
-def stand_in():
-    """Compile and run nothing, and yield a list of each launch's variant, programs and arguments.
-
-    To send CPU tensors here, set LOGITKIT_TRITON=1 and TRITON_INTERPRET=1.
-    """
-    started = []
-
-    def load(variant, programs, device):
-        return lambda *arguments, stream: started.append((variant, programs, arguments))
-
-    launcher_for.cache_clear()
-    with mock.patch.object(compiler, "load", load):
-        yield started
-    launcher_for.cache_clear()
 
 
 def variants(name, axis, slots):

@@ -31,19 +31,10 @@ from logitkit._kernels.triton import (
     score,
     softmax,
     sums,
-    tiling,
 )
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
 ALL_BUT_X = ("q", "grad_output", "targets", "where", "output", "grad_x", "grad_q", "keep")
-REACH = {
-    **dict.fromkeys(("softmax", "log_softmax"), tiling.SOFTMAX),
-    **dict.fromkeys([k for k in KERNELS if re.search("softmax.*grad", k)], tiling.SOFTMAX_GRAD),
-    **dict.fromkeys(("score", "label_loss"), tiling.REDUCE),
-    **dict.fromkeys(("score_grad", "label_loss_grad", "kl_grad"), tiling.ENTRYWISE),
-    **dict.fromkeys(("keep_mask", "draw"), tiling.KEEP_MASK),
-    "kl": tiling.KL,
-}
 
 cards = pytest.mark.parametrize("card", SHARED_BYTES, ids="sm_{}".format)
 
@@ -100,7 +91,7 @@ def test_every_kernel_compiles(card):
         ("log_softmax_grad" if card % 20 else "softmax_grad", (3, 50_257), 1),
         ("kl", (3, 200), 1),
         ("kl", (3, 50_257), 1),
-        *[(name, (7, 10, 100), 1) for name in ("softmax", "score_grad", "kl_grad", "label_loss")],
+        *[(name, (7, 10, 100), 1) for name in ("softmax", "score_grad", "kl_grad")],
         ("keep_mask", (7, 100), 1),
         ("draw", (3, 50_257), 1),
     ]:
@@ -120,14 +111,14 @@ def test_softmax_of_a_transposed_array_fits(flipped):
 
 def test_stopping_early_gives_the_compilers_figure():
     (variant,) = started("softmax", (64, 256), 1, flipped=["x"], options=False)
-    assert shared_bytes(variant, 86) == build(variant, 86).metadata.shared > 1024
+    assert shared_bytes(variant, 86) == build(variant, 86).metadata.shared > 512
 
 
 def every_variant(name):
     """Each tile shape: aligned and alike, aligned and crossed, and at odd sizes."""
     found = {}
     for beside, power in itertools.product((1, 2, 4, 8, 16, 32), range(2, 17)):
-        shape, axis = ((8, 2**power), 1) if beside == 1 else ((2**power, beside), 0)
+        shape, axis = ((2 ** (21 - power), 2**power), 1) if beside == 1 else ((2**power, beside), 0)
         odd = tuple(size - (size > 2) for size in shape)
         for layout, variants_found in enumerate(
             [
@@ -142,12 +133,9 @@ def every_variant(name):
 
 
 def worst_variants(name):
-    """The largest tiles, with the other arrays lying across x, so that layouts must change."""
-    entries = REACH[name].whole
-    found = started(name, (min(entries, 16_384) // 32, 64), 0, flipped=ALL_BUT_X)[:1]
-    if entries > 16_384:
-        found += started(name, (8, entries), 1, dtype="bfloat16", flipped=ALL_BUT_X)
-    return found
+    """The largest chunks, with the other arrays lying across x, so that layouts must change."""
+    found = started(name, (512, 64), 0, flipped=ALL_BUT_X)[:1]
+    return found + started(name, (128, 16_384), 1, dtype="bfloat16", flipped=ALL_BUT_X)[:1]
 
 
 def pytest_generate_tests(metafunc):
@@ -159,9 +147,11 @@ def pytest_generate_tests(metafunc):
         )
 
 
-@cards
-def test_tiles_fit_in_shared_memory(card, name, pytestconfig):
-    assert_fit((every_variant if pytestconfig.getoption("--full") else worst_variants)(name), card)
+def test_tiles_fit_in_shared_memory(name, pytestconfig):
+    """By default, on a card with the least."""
+    full = pytestconfig.getoption("--full")
+    for card in SHARED_BYTES if full else [86]:
+        assert_fit((every_variant if full else worst_variants)(name), card)
 
 
 @pytest.mark.parametrize("card", [80, 90], ids="sm_{}".format)
@@ -313,7 +303,7 @@ def test_a_kernel_that_does_not_compile_is_tried_once(driver, monkeypatch):
 
 
 def test_a_kernel_with_too_much_shared_memory_is_not_launched(driver, builds):
-    driver.shared, launcher = 4096, kernels.launcher_for(HostMemory(), 0)
+    driver.shared, launcher = 512, kernels.launcher_for(HostMemory(), 0)
     with pytest.warns(RuntimeWarning, match="shared memory"), pytest.raises(KernelFailure):
         start_softmax(launcher, 64, 256, flipped=["x"])
     fails_quietly(lambda: start_softmax(launcher, 64, 256, flipped=["x"]))

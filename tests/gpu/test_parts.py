@@ -8,11 +8,12 @@ import test_accuracy
 import test_gradients
 from comparing import agreed, defined
 from harness import NO_DRAW, assert_close, f32, normal
+from launches import forget
 from numpy import inf, nan
 
 import logitkit as lk
 from logitkit._core.operation import TABLE
-from logitkit._kernels.triton import compiler, draw, launcher_for, tiling
+from logitkit._kernels.triton import compiler, draw, tiling
 
 pytestmark = pytest.mark.needs("default")
 
@@ -24,9 +25,9 @@ LENGTH = 70
 def _tiny_tiles(backend, monkeypatch):
     assert lk.code_path(backend.asarray([0.0])) == "triton"
     monkeypatch.setattr(tiling, "WIDEST", 8)
-    launcher_for.cache_clear()  # Each launcher remembers its tiles.
+    forget()  # Each launcher remembers its tiles.
     yield
-    launcher_for.cache_clear()
+    forget()
 
 
 def special_rows():

@@ -56,12 +56,12 @@ def test_score(backend, rows):
     agreed(backend, "score_grad", given | {f"grad_{name}": per_row(x) for name in names}, atol=1e-5)
 
 
-def test_label_loss(backend, rows):
-    labels = np.full(rows["x"][:, 0].shape, 7, "int32")
+def test_loss(backend, rows):
+    labels = np.full(rows["x"][:, :1].shape, 7, "int32")
     labels[0] = -100
     given = {"x": rows["x"], "labels": labels, "ignore_index": -100, "mean": True}
-    given |= agreed(backend, "label_loss", given)
-    agreed(backend, "label_loss_grad", given | {"grad_loss": np.array(2, "float32")}, ["grad_x"])
+    given |= agreed(backend, "loss", given, ["loss", "stats", "factor"])
+    agreed(backend, "loss_grad", given | {"grad_loss": np.array(2, "float32")}, ["grad_x"])
 
 
 def test_kl(backend, rows):

@@ -6,9 +6,10 @@ import pytest
 import test_accuracy
 from comparing import agreed, computed, defined
 from harness import assert_close, f32, normal
+from launches import forget
 from numpy import inf, nan
 
-from logitkit._kernels.triton import compiler, launcher_for, tiling
+from logitkit._kernels.triton import compiler, tiling
 
 pytestmark = pytest.mark.needs("default")
 
@@ -41,9 +42,9 @@ def tiles(monkeypatch):
         return load(variant, *rest)
 
     monkeypatch.setattr(compiler, "load", noted)
-    launcher_for.cache_clear()
+    forget()
     yield seen
-    launcher_for.cache_clear()
+    forget()
 
 
 def hard_rows(length, after):

@@ -1,5 +1,6 @@
 """Which kernels serve a tensor. CPU tensors, which are on device -1, may go to the interpreter."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -17,14 +18,25 @@ INTEGERS = (
     *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
 )
 _DTYPES = (*_FLOATS, *INTEGERS, torch.bool)
+_STAY = contextlib.nullcontext()
 
 
 class _Memory:
     """What launching a Triton kernel needs of PyTorch."""
 
-    pointer = staticmethod(Tensor.data_ptr)
-    device = staticmethod(Tensor.get_device)
-    on = torch.cuda.device
+    def pointer(self, array: Tensor) -> int:
+        address = array.data_ptr()
+        # With no storage, the address is only the offset. That is far below any real one.
+        if address < 2**44 and address == array.storage_offset() * array.itemsize and array.numel():
+            raise ValueError("a tensor's storage has been freed")
+        return address
+
+    def on(self, device: int) -> Any:
+        return (
+            _STAY
+            if device < 0 or device == torch.cuda.current_device()
+            else torch.cuda.device(device)
+        )
 
     def layout(self, array: Tensor) -> Any:
         return array.dtype, array.shape, array.stride()

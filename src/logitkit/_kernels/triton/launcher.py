@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from ..._core.alignment import missing_axes
 from ..._core.operation import TABLE
 from ..._core.types import Array, DType, Operands, Shape
 from .. import KernelFailure
@@ -23,7 +24,6 @@ class Memory(Hashable, Protocol):
         """The dtype, the shape, and the strides in entries."""
 
     def pointer(self, array: Array) -> int: ...
-    def device(self, array: Array) -> int: ...
     def on(self, device: int) -> AbstractContextManager[Any]: ...
     def stream(self, device: int) -> int: ...
     def empty(self, like: Array, shape: Shape, dtype: str) -> Array: ...
@@ -31,6 +31,7 @@ class Memory(Hashable, Protocol):
 
 class TritonLauncher:
     name, kernels = "triton", KERNELS
+    within = None  # The kernels check the range of each setting.
 
     def __init__(self, memory: Memory, device: int) -> None:
         self.memory, self.device = memory, device
@@ -73,6 +74,11 @@ def record(kernel: str, axis: int, kinds: tuple[Any, ...]) -> Recorder:
             slots[name] = Buffer(source, dtype, tuple(shape), strides, *aligned)
         else:
             slots[name] = Number(source, issubclass(kind, float)) if callable(kind) else kind
+    rank, records = len(slots["x"].shape), TABLE[kernel].records
+    for name, slot in slots.items():
+        if isinstance(slot, Buffer) and len(slot.shape) < rank:
+            for at in missing_axes(records[name].extent, len(slot.shape), rank, axis):
+                slots[name] = slots[name].with_axis(at)
     recorder, module = Recorder(), importlib.import_module("." + KERNELS[kernel], __package__)
     getattr(module, "launch_" + kernel)(recorder, axis, slots)
     return recorder

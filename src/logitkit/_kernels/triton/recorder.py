@@ -102,11 +102,11 @@ class Recorder:
         """Run `kernel(extent, *operands, *flags, tiling.shape)` over the first operand's rows.
 
         The others are None, a `Number`, a Python number that the layouts decide, or a `Buffer`
-        that broadcasts to the first one's rows, or has their batch shape or no shape.
+        that has the first one's rank and broadcasts to its rows, or has no axes.
         """
         shape = operands[0].shape
         buffers = {at: each for at, each in enumerate(operands) if isinstance(each, Buffer)}
-        spread = [_broadcast_strides(buffer, len(shape), axis) for buffer in buffers.values()]
+        spread = [_broadcast_strides(buffer, len(shape)) for buffer in buffers.values()]
         sizes, *batch_strides = zip(*_batch_axes(shape, axis, spread), strict=True)
         strides: list[Shape] = [()] * len(operands)
         for at, own, batch in zip(buffers, spread, batch_strides, strict=True):
@@ -150,10 +150,8 @@ def _parameters(operand: Any, strides: Shape, divisor: int, length: int) -> Any:
     return pointer, along, *batch
 
 
-def _broadcast_strides(buffer: Buffer, rank: int, axis: int) -> list[int]:
+def _broadcast_strides(buffer: Buffer, rank: int) -> list[int]:
     spread = [step * (size > 1) for size, step in zip(buffer.shape, buffer.strides, strict=True)]
-    if len(spread) == rank - 1:
-        spread.insert(axis, 0)
     return spread or [0] * rank
 
 

@@ -7,7 +7,8 @@ is summed, so the summaries of a row's parts merge as if each part were one entr
 import triton
 import triton.language as tl
 
-from ..._definitions.score import SKIP
+from ..._definitions.labels import SKIP
+from ..._definitions.loss_weights import OPTIONS
 from ..._definitions.softmax import SOFTMAX
 from . import tiling
 from .chunks import Chunk, Span, is_column, last_pass, load, locate_span, maxima, sums
@@ -17,7 +18,9 @@ from .shift import (
     LOG2_E,
     ROW_MAX,
     SUM_EXP_M1,
+    bounds_of,
     exp_shifted,
+    in_range,
     is_saturated,
     live_logits,
     load_logits,
@@ -30,7 +33,7 @@ from .shift import (
     shift,
     temperature_terms,
 )
-from .sums import added, start_gradient, terms_step
+from .sums import start_gradient
 from .tiles import INF, Operand, Tile, Values, get, moved, put
 
 _AT_LABEL = tl.constexpr(2)  # The last column of `stats`.
@@ -38,6 +41,7 @@ _AT_LABEL = tl.constexpr(2)  # The last column of `stats`.
 # The later sections of an array of summaries. `_MEAN` and `_TARGET` start three each.
 _MOMENT, _LIVE, _MEAN, _TARGET, _TARGET_SUM, _TARGET_MIN = map(tl.constexpr, (2, 3, 4, 7, 10, 11))
 SECTIONS = 12
+CLASS_WEIGHTS = bounds_of(OPTIONS["class_weight"])
 
 
 @triton.jit
@@ -54,7 +58,7 @@ def _finite_part(shifted: Values) -> Values:
 @triton.jit
 def _class_weighted(weights: Values, class_weight: Operand, chunk: Chunk) -> Values:
     if class_weight is not None:
-        weights *= load(class_weight, chunk, 0.0).to(tl.float32)
+        weights *= in_range(load(class_weight, chunk, 0.0), CLASS_WEIGHTS)
     return weights
 
 
@@ -217,7 +221,6 @@ def score(
     mean_log_prob: Operand, target_log_prob: Operand,
     target_sum: Operand, target_weight: Operand, target_min: Operand,
     stats: Operand, mean_shifted: Operand, mean_stats: Operand, target_stats: Operand,
-    counted: Operand,
     ENTROPY: tl.constexpr, MEAN: tl.constexpr, SAVE_LABEL: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     span = locate_span(extent, x, SHAPE)
@@ -254,7 +257,6 @@ def score(
         at_label = tl.where(skipped, 0.0, shift(logit, row_max, scale))
     put(log_prob, tile, tl.where(skipped, 0.0, at_label - log_total))
     put(logsumexp, tile, tl.where(skipped, 0.0, row_max + log_total))
-    put(counted, tile, tl.where(skipped, 0.0, 1.0))
     put(stats, tile, tl.where(skipped, -INF, row_max), ROW_MAX)
     put(stats, tile, tl.where(skipped, 0.0, sum_exp_m1), SUM_EXP_M1)
     if SAVE_LABEL:
@@ -328,11 +330,10 @@ def score_grad(
     extent: tl.tuple, x: Operand, temperature: Operand, where: Operand, stats: Operand,
     labels: Operand, targets: Operand, class_weight: Operand,
     mean_shifted: Operand, mean_stats: Operand, target_stats: Operand,
-    grad_log_prob: Operand, factor: Operand, grad_logsumexp: Operand, grad_entropy: Operand,
+    grad_log_prob: Operand, grad_logsumexp: Operand, grad_entropy: Operand,
     grad_mean_log_prob: Operand, grad_target_log_prob: Operand,
     grad_x: Operand, grad_temperature: Operand, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`factor` multiplies `grad_log_prob`."""
     span = locate_span(extent, x, SHAPE)
     tile, scale = span.tile, scale_of(temperature, span.tile)
     row_max, sum_exp_m1 = get(stats, tile, ROW_MAX), get(stats, tile, SUM_EXP_M1)
@@ -341,8 +342,6 @@ def score_grad(
     of_total, label, entropy = get(grad_logsumexp, tile), (), ()
     if grad_log_prob is not None and labels is not None:
         at_label, g = get(stats, tile, _AT_LABEL), get(grad_log_prob, tile)
-        if factor is not None:
-            g *= get(factor, tile)
         g = tl.where(saturated | (at_label == -INF), 0.0, g)
         p = tl.exp2(at_label * LOG2_E) * share
         on_label = g * tl.where(at_label == 0, sum_exp_m1 * share, 1 - p) + of_total * p
@@ -356,19 +355,6 @@ def score_grad(
     )  # fmt: skip
     found = last_pass(_gradient_step, given, (grad_x,), span, SHAPE)
     put(grad_temperature, tile, found[0], tile.part)
-
-
-@triton.jit
-def total_loss(
-    extent: tl.tuple, log_probs: Operand, counted: Operand, loss: Operand, factor: Operand,
-    MEAN: tl.constexpr, SHAPE: tl.constexpr,
-) -> None:  # fmt: skip
-    span = locate_span(extent, log_probs, SHAPE)
-    divisor = tl.full(span.tile.rows.shape, 1, tl.float32)
-    if MEAN:
-        divisor = tl.maximum(sums(terms_step, (counted,), span, SHAPE)[0], divisor)
-    put(loss, span.tile, tl.div_rn(0 - sums(terms_step, (log_probs,), span, SHAPE)[0], divisor))
-    put(factor, span.tile, -reciprocal(divisor))
 
 
 def _named(kernel: triton.JITFunction, slots: Slots, first: str, last: str) -> list[Buffer | None]:
@@ -403,7 +389,7 @@ def launch_score(recorder: Recorder, axis: int, slots: Slots) -> None:
         parts, tiles = out, tiling.plain(tiles.parts)
     labels = slots.get("labels"), _ignore_index(slots), classes
     flags = entropy, mean, stats is not None and stats.shape[axis] > _AT_LABEL.value
-    results = _named(score, slots, "log_prob", "counted")
+    results = _named(score, slots, "log_prob", "target_stats")
     recorder.start(score, tiles, axis, *given, parts, *labels, *results, flags=flags)
 
 
@@ -422,16 +408,3 @@ def launch_score_grad(recorder: Recorder, axis: int, slots: Slots) -> None:
     tiles = tiling.for_rows(axis, tiling.ENTRYWISE, slots["x"], *others)
     operands = *row_operands(slots), *_named(score_grad, slots, "stats", "grad_x")
     start_gradient(recorder, score_grad, tiles, axis, slots, *operands)
-
-
-def launch_label_loss(recorder: Recorder, axis: int, slots: Slots) -> None:
-    log_prob, counted = recorder.per_row(slots["x"], axis), recorder.per_row(slots["x"], axis)
-    launch_score(recorder, axis, slots | {"log_prob": log_prob, "counted": counted})
-    terms = added(recorder, [log_prob.flat(), counted.flat(), None], 0, tiling.WIDEST)
-    tiles = tiling.plain(terms[0].shape[0])
-    operands = *terms[:2], slots.get("loss"), slots.get("factor")
-    recorder.start(total_loss, tiles, 0, *operands, flags=(bool(slots["mean"]),))
-
-
-def launch_label_loss_grad(recorder: Recorder, axis: int, slots: Slots) -> None:
-    launch_score_grad(recorder, axis, slots | {"grad_log_prob": slots["grad_loss"]})

@@ -9,6 +9,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..._core.operation import SETTING
+from ..._core.operation import Operand as Record
 from ..._definitions import shift as definition
 from .chunks import Chunk, Span, at_edges, for_each_thread, load, maxima, one_turn, sums
 from .recorder import Number, Slots
@@ -20,6 +22,16 @@ ROW_MAX, SUM_EXP_M1 = map(tl.constexpr, range(2))
 TINY = tl.constexpr(2.0**-126)
 LOG2_E = tl.constexpr(math.log2(math.e))
 CONFIDENT = tl.constexpr(definition.CONFIDENT)
+
+
+def bounds_of(record: Record) -> tl.constexpr:
+    """A setting's range, as far as float32 holds it, for `in_range`."""
+    assert record.range is not None
+    (least, most), largest = record.range, (2 - 2.0**-23) * 2.0**127
+    return tl.constexpr((max(least, TINY.value if least > 0 else -largest), min(most, largest)))
+
+
+_TEMPERATURES = bounds_of(SETTING)
 
 
 def row_operands(slots: Slots) -> tuple[Any, Any, Any]:
@@ -53,13 +65,20 @@ def load_logits(chunk: Chunk, x: Operand, where: Operand) -> Values:
 
 
 @triton.jit
+def in_range(values: Values, BOUNDS: tl.constexpr) -> Values:
+    """A setting of any real dtype in float32, and NaN where it is out of range."""
+    values = values.to(tl.float32)
+    return tl.where((values >= BOUNDS[0]) & (values <= BOUNDS[1]), values, float("nan"))
+
+
+@triton.jit
 def scale_of(temperature: Operand, tile: Tile) -> Values:
     if temperature is None:
         scale = tl.full(tile.rows.shape, 1, tl.float32)
     elif len(temperature) == 1:
         scale = get(temperature, tile)  # The host inverts a number, and so rounds it only once.
     else:
-        value = get(temperature, tile)
+        value = in_range(get(temperature, tile), _TEMPERATURES)
         scale = tl.where(value < TINY, INF, tl.where(value > 1 / TINY, TINY, reciprocal(value)))
     return scale
 
