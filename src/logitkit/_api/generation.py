@@ -1,12 +1,12 @@
-"""top_log_probs and apply_penalties. Their maths is in `_definitions/generation.py`."""
+"""top_log_probs and apply_penalties. Their maths is in `top_k.py` and `penalties.py`."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from .._core.operation import LARGEST
 from .._core.ranges import SMALLEST
-from .._definitions import generation
-from .._definitions.generation import Penalties
+from .._definitions import penalties, top_k
+from .._definitions.penalties import Penalties
 from .arguments import accept, as_operand, ignored_index, integer, parameter
 from .hints import ArrayLike, ArrayT, Floats, Indices, OnHost
 from .planned import planned
@@ -65,7 +65,7 @@ def top_log_probs(
         TopLogProbs(log_probs=array([-0.54664402, -1.04664402]), indices=array([1, 0]))
     """
     backend, rows = accept("logits", logits, axis, temperature, where)
-    log_probs, indices = backend.run(generation.top_log_probs, rows, integer("k", k, 0))
+    log_probs, indices = backend.run(top_k.top_log_probs, rows, integer("k", k, 0))
     return TopLogProbs(log_probs, indices)
 
 
@@ -100,12 +100,12 @@ def apply_penalties(
         array([ 0.5 , -2.25,  0.5 ])
     """
     backend, rows = accept("logits", logits, axis, 1.0, None)
-    penalties = Penalties(
+    settings = Penalties(
         parameter(backend, rows.x, "repetition", repetition, SMALLEST),
         parameter(backend, rows.x, "presence", presence, -LARGEST),
         parameter(backend, rows.x, "frequency", frequency, -LARGEST),
     )
     given = as_operand(backend, rows.x, "tokens", tokens, ("integer",))
     return backend.run(
-        generation.apply_penalties, rows, given, penalties, ignored_index(ignore_index)
+        penalties.apply_penalties, rows, given, settings, ignored_index(ignore_index)
     )

@@ -6,7 +6,7 @@ from typing import Any
 from .._backends.generic import GenericBackend
 from .._core.alignment import batch_shape, one_axis
 from .._core.types import Array, Shape
-from .._definitions import generation, losses
+from .._definitions import losses, pick
 from .._definitions.loss_weights import LossOptions
 from .arguments import (
     WEIGHTS,
@@ -104,7 +104,7 @@ def log_prob(
     """
     backend, rows = accept("logits", logits, axis, temperature, where)
     given = as_labels(backend, rows.x, "indices", indices)
-    return backend.run(generation.log_prob, rows, given, ignored_index(ignore_index))
+    return backend.run(pick.log_prob, rows, given, ignored_index(ignore_index))
 
 
 def _check_targets(backend: GenericBackend, targets: Array, shape: Shape, axis: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .._core.alignment import batch_shape, row_shape
+from .._core.alignment import batch_shape, fits, row_shape
 from .._core.dtypes import cast
 from .._core.errors import reject
 from .._core.operation import Operand
@@ -34,6 +34,21 @@ def canonical_labels(rows: Rows, labels: Array, active: Array) -> Array:
     labels = xp.where(active, xp.where(outside, INVALID_LABEL, labels), SKIP)
     shape = row_shape(rows.x.shape, (rows.axis,))
     return labels if tuple(labels.shape) == shape else xp.broadcast_to(labels, shape)
+
+
+def along_rows(rows: Rows, name: str, indices: Array) -> Array:
+    """Any number of indices a row, broadcast over the batch as in `take_along_axis`."""
+    shape, axis = tuple(rows.x.shape), rows.axis
+    if indices.ndim == len(shape):
+        wanted = (*shape[:axis], indices.shape[axis], *shape[axis + 1 :])
+        if tuple(indices.shape) == wanted:
+            return indices
+        if fits(indices.shape, wanted):
+            return rows.backend.xp.broadcast_to(indices, wanted)
+    raise ValueError(
+        f"{name} has shape {tuple(indices.shape)}, but must have the logits' shape {shape}, "
+        f"with any size on axis {axis}"
+    )
 
 
 def require_classes(rows: Rows, name: str) -> None:
