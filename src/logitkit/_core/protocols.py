@@ -132,6 +132,9 @@ class Dtypes(Protocol):
 class Reductions(Protocol):
     """Steps along rows that libraries do in different ways. Each keeps its axis."""
 
+    fuses_rows: bool
+    """Whether a compiler makes one GPU kernel of a row, in which a step on each entry is cheap."""
+
     def max(self, values: Array, axis: int) -> Array:
         """It may pass over a NaN, as XLA's does."""
 

@@ -93,6 +93,10 @@ def shift(
     if skipped is not None:
         row_max = xp.where(skipped, -inf, row_max)
         x = xp.where(skipped, -inf, x) if differentiating else x
+    plain = rows.temperature is None and skipped is None and invalid is None
+    if plain and backend.reduce.fuses_rows and not differentiating:
+        # Guard each entry, since XLA splits the kernel if much is done to the per-row values.
+        return xp.where(x == inf, 0.0, xp.where(x == -inf, -inf, x - row_max)), row_max
     if not differentiating or x.shape[rows.axis] == 0:
         return shift_by(rows, x, row_max), row_max
     shifted, pivot = _stable_gradient(rows, x, row_max, anchor)
@@ -135,6 +139,10 @@ def moving_maximum(rows: Rows, x: Array, row_max: Array, pivot: Array) -> Array:
 def sum_exp_minus_1(rows: Rows, exps: Array) -> Array:
     """`sum(exps) - 1`, accurate when it is small; 0 for a row with no live entry."""
     backend, xp = rows.backend, rows.backend.xp
+    if backend.reduce.fuses_rows and not backend.differentiating(exps):
+        maxima = xp.floor(exps)  # 1 at each maximum, and 0 elsewhere
+        count = backend.reduce.sum(maxima, rows.axis)
+        return backend.reduce.sum(exps - maxima, rows.axis) + at_least(backend, count - 1, 0.0)
     total = backend.reduce.sum(exps, rows.axis)
     confident = total < CONFIDENT
     if not may_hold(backend, confident):
@@ -160,10 +168,14 @@ def constant_at(backend: Backend, value: float, array: Array) -> Array:
 
 def finite_part(rows: Rows, shifted: Array) -> Array:
     """Shifted logits that are safe to multiply by their probabilities, as 0 * -inf is not."""
-    backend = rows.backend
-    if backend.differentiating(shifted):  # A DTensor has no gradient of maximum in PyTorch 2.7.
-        return backend.xp.where(shifted < _NEGLIGIBLE, _NEGLIGIBLE, shifted)
-    return backend.xp.maximum(shifted, backend.scalar(_NEGLIGIBLE, shifted.dtype, shifted))
+    return at_least(rows.backend, shifted, _NEGLIGIBLE)
+
+
+def at_least(backend: Backend, values: Array, least: float) -> Array:
+    """`maximum(values, least)`, but with all of the gradient, not half, where they are equal."""
+    if backend.differentiating(values):
+        return backend.xp.where(values < least, least, values)
+    return backend.xp.maximum(values, backend.scalar(least, values.dtype, values))
 
 
 def pack(rows: Rows, *columns: Array) -> Array:

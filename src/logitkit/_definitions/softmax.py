@@ -9,6 +9,7 @@ from .._core.protocols import Rows
 from .._core.types import Array, Arrays, Names, Operands
 from .shift import (
     CONFIDENT,
+    at_least,
     constant_at,
     is_saturated,
     live_logits,
@@ -21,14 +22,16 @@ from .shift import (
     unpack,
 )
 
+_LONG_ROW = 2**14
+
 
 def softmax(rows: Rows, want: Names) -> Arrays:
     """p = exp(z) / sum(exp(z)), where z = (x - max(x)) / temperature."""
     backend, xp = rows.backend, rows.backend.xp
     shifted, row_max = shift(rows)
     exps = xp.exp(shifted)
-    total = backend.reduce.sum(exps, rows.axis)
-    total = xp.where(total == 0, 1.0, total)  # A row with no live entry is all 0.
+    # The maximum adds exp(0) = 1, so this changes only a row with no live entry, which is all 0.
+    total = at_least(backend, backend.reduce.sum(exps, rows.axis), 1.0)
     return _results(rows, want, constant_at(backend, 0.0, exps / total), row_max, total - 1)
 
 
@@ -74,7 +77,14 @@ def _softmax_pullback(rows: Rows, p: Array, row_max: Array, g: Array) -> Array:
     saturated = is_saturated(rows, row_max)
     if may_hold(backend, saturated) or not known_finite(backend, g):
         g = xp.where((p == 0) | saturated, 0.0, g)
-    g = g - xp.sum(g * xp.round(backend.stop_gradient(p)), axis=rows.axis, keepdims=True)
+    top, length = xp.round(backend.stop_gradient(p)), p.shape[rows.axis]
+    at_top = xp.sum(g * top, axis=rows.axis, keepdims=True)
+    if backend.reduce.fuses_rows and backend.is_static(length) and length >= _LONG_ROW:
+        # Sums that do not wait for each other share one pass over a row that the cache cannot hold.
+        others = p * (1 - top)
+        mass, mean = [backend.reduce.sum(terms, rows.axis) for terms in (others, others * g)]
+        return p * ((g - at_top) - (mean - at_top * mass))
+    g = g - at_top
     return p * (g - backend.reduce.sum(p * g, rows.axis))
 
 

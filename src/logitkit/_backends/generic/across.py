@@ -14,6 +14,7 @@ class AcrossAxes:
 
     def __init__(self, backend: Backend, axes: Shape) -> None:
         self._backend, self._axes, self.reduce = backend, axes[::-1], self
+        self.fuses_rows = backend.reduce.fuses_rows
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class GenericReductions:
+    fuses_rows = False
+
     def __init__(self, backend: "GenericBackend") -> None:
         self.backend = backend
 

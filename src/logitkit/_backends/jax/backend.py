@@ -85,8 +85,8 @@ class JaxBackend(GenericBackend):
         )
         return recomputed_in_shard_map(run, mesh)(arrays)
 
-    def lowered(self, on_cpu: bool, split: bool) -> "_LoweredBackend":
-        return _LoweredBackend(self.portable, on_cpu, split)
+    def lowered(self, on_cpu: bool, split: bool, accelerator: bool) -> "_LoweredBackend":
+        return _LoweredBackend(self.portable, on_cpu, split, accelerator)
 
     def code_path(self, x: Any) -> str:
         if isinstance(x, jax.core.Tracer):
@@ -157,9 +157,10 @@ class JaxBackend(GenericBackend):
 class _LoweredBackend(JaxBackend):
     """While an operation is lowered: nothing is differentiated, and the devices are known."""
 
-    def __init__(self, portable: bool, on_cpu: bool, split: bool) -> None:
+    def __init__(self, portable: bool, on_cpu: bool, split: bool, accelerator: bool) -> None:
         super().__init__(jnp, "jax", portable)
         self.on_cpu, self.split = on_cpu, split
+        self.reduce.fuses_rows = accelerator  # Those forms are slower on a CPU.
 
     apply, if_differentiated = GenericBackend.apply, GenericBackend.if_differentiated
 

@@ -99,17 +99,24 @@ def _abstract(*avals: Any, params: PrimitiveParams) -> list[Any]:
 
 @_as_traced
 def _run(
-    *arrays: Any, params: PrimitiveParams, on_cpu: bool = False, split: bool = True
+    *arrays: Any,
+    params: PrimitiveParams,
+    on_cpu: bool = False,
+    split: bool = True,
+    accelerator: bool = False,
 ) -> list[Any]:
-    results = params.backend.lowered(on_cpu, split).evaluate(params.call, params.operands(arrays))
+    backend = params.backend.lowered(on_cpu, split, accelerator)
+    results = backend.evaluate(params.call, params.operands(arrays))
     return [results[name] for name in params.call.want]
 
 
 @_as_traced
 def _lower(lowering: Any, *values: Any, params: PrimitiveParams, on_cpu: bool) -> Any:
     split = internals.is_split(lowering)
-    on_cpu = on_cpu and not split and not internals.is_for_export(lowering)
-    function = functools.partial(_run, params=params, on_cpu=on_cpu, split=split)
+    on_one_cpu = on_cpu and not split and not internals.is_for_export(lowering)
+    function = functools.partial(
+        _run, params=params, on_cpu=on_one_cpu, split=split, accelerator=not on_cpu
+    )
     return mlir.lower_fun(function, multiple_results=True)(lowering, *values)
 
 
