@@ -5,7 +5,15 @@ import json
 import numpy as np
 import oracle
 import pytest
-from cases import CALLS, FUNCTIONS, LABELS, OPTIONS, SHAPE, each, options_on
+from cases import (
+    CALLS,
+    FUNCTIONS,
+    LABELS,
+    OPTIONS,
+    SHAPE,
+    each,
+    options_on,
+)
 from harness import assert_close, dtypes, f32, normal
 
 import logitkit as lk
@@ -241,3 +249,33 @@ class TestNumpy:
     def test_the_result_is_new_memory(self, backend, name):
         x = np.zeros((4, 1), np.float32)
         assert not np.shares_memory(FUNCTIONS[name](x), x)
+
+
+def test_an_integer_mask_hides_where_it_is_0(backend):
+    x, mask = normal(4, 5), np.int32([1, 0, 2, -1, 0])
+    for function in (lk.softmax, lk.logsumexp, lambda x, **o: lk.kl_divergence(x, x + x, **o)):
+        expected = backend.run(function, x, where=mask != 0)
+        np.testing.assert_array_equal(backend.run(function, x, where=mask), expected)
+
+
+@pytest.mark.needs("jax")
+def test_a_wrapper_with_jax_array_is_any_argument(backend):
+    class Parameter:
+        """Like Flax's, it passes other attributes on to its array."""
+
+        def __init__(self, value):
+            self.value = backend.asarray(value)
+
+        def __jax_array__(self):
+            return self.value
+
+        def __getattr__(self, name):
+            return getattr(self.value, name)
+
+        def __truediv__(self, other):
+            return self.value / other
+
+    for name in ("label_loss_options", "kl_divergence", "sample_options", "linear_loss"):
+        expected = CALLS[name](backend.asarray(OPTIONS["other"]), options_on(backend.asarray))
+        found = CALLS[name](Parameter(OPTIONS["other"]), options_on(Parameter))
+        np.testing.assert_array_equal(found, expected)

@@ -1,6 +1,10 @@
 """Wrong arguments raise at once; bad values inside arrays raise or mark their row."""
 
+import sys
+import types
+
 import numpy as np
+import oracle
 import pytest
 from cases import FUNCTIONS, LABELS, SHAPE, each
 from harness import NO_DRAW, assert_close, f32, normal
@@ -223,3 +227,26 @@ def test_a_row_of_a_batch_with_two_axes_is_named_by_both(backend):
 def test_a_huge_label_does_not_wrap(backend, label):
     with pytest.raises(ValueError, match="row"):
         backend.run(loss, X, np.full(4, label))
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1), (2, 2, 1), (1, 2, 1)], ids=str)
+def test_a_temperature_that_could_be_a_heads_or_a_batchs_is_refused(backend, shape):
+    scores, temperature = normal(2, 2, 2, 3), np.arange(1, 1 + np.prod(shape), dtype="f4")
+    temperature = temperature.reshape(shape)
+    with pytest.raises(ValueError, match=r"temperature\[None\].*temperature\[\.\.\., None\]"):
+        backend.run(lk.softmax, scores, temperature=temperature)
+    by_head = backend.run(lk.softmax, scores, temperature=temperature[None])
+    np.testing.assert_allclose(
+        by_head, oracle.softmax(np.float64(scores) / temperature).astype(float), 1e-5
+    )
+
+
+@pytest.mark.parametrize("argument", ["logits", "targets"])
+@pytest.mark.parametrize("kind", ["Tensor", "Variable"])
+def test_a_tensorflow_tensor_is_refused(backend, monkeypatch, argument, kind):
+    """It converts to NumPy, which would give a loss with no gradient."""
+    tensor = type(kind, (), {"__array__": lambda self, *_, **__: SOFT})
+    monkeypatch.setitem(sys.modules, "tensorflow", types.SimpleNamespace(**{kind: tensor}))
+    arguments = {"logits": backend.asarray(X), "targets": SOFT, argument: tensor()}
+    with pytest.raises(TypeError, match=rf"{argument} is a TensorFlow tensor.*{argument}.numpy"):
+        lk.cross_entropy(**arguments)

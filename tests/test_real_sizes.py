@@ -103,3 +103,18 @@ def test_gradients_of_special_rows(backend, name, shape):
         assert np.isfinite(gradient[kinds != "nan"]).all()
         assert not gradient[x == -inf].any()
         assert name == "logsumexp" or not gradient[kinds == "inf"].any()
+
+
+@pytest.mark.large
+@pytest.mark.needs("portable", "quick")
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2048, 600), 0), ((40, 40, 700), 1), ((1100, 1100), 1)]
+)
+def test_the_definitions_take_a_large_array_in_blocks_of_whole_rows(backend, shape, axis):
+    """Equal sizes tempt an operand that lies along the classes to be cut as the rows are."""
+    x = normal(*shape, dtype="float64")
+    temperature = np.random.default_rng(0).uniform(0.5, 2, x.sum(axis, keepdims=True).shape)
+    where = np.arange(shape[-1]) % 7 != 0 if axis == len(shape) - 1 else np.ones(shape[-1], bool)
+    exps = np.exp(x / temperature) * where
+    found = backend.run(lk.softmax, x, axis, temperature=temperature, where=where)
+    assert_close(found, exps / exps.sum(axis, keepdims=True), rtol=1e-12)

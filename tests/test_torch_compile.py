@@ -1,6 +1,8 @@
 """torch.compile and torch.export. Inductor is slow, so aot_eager gives the breadth."""
 
 import functools
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,3 +126,63 @@ def test_every_call_is_one_graph_with_dynamic_shapes(backend, name):
 
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
     check_against_eager(compiled, function, backend.asarray(X), options_on(backend.asarray))
+
+
+@pytest.mark.parametrize("name", ["log_prob", "logsumexp", "softmax"])
+def test_an_axis_that_is_an_argument_of_a_dynamic_program(backend, name):
+    x, labels = backend.asarray(normal(4, 4)), backend.asarray([3, 0, 1, 2])
+    call = {
+        "log_prob": lambda x, axis: lk.log_prob(x, labels, axis),
+        "logsumexp": lambda x, axis: lk.logsumexp(x, axis),
+        "softmax": lambda x, axis: lk.softmax(x, axis, temperature=labels + 1.0),
+    }[name]
+    compiled = torch.compile(call, dynamic=True, fullgraph=True, backend="eager")
+    for axis in (-1, -2):
+        same(compiled(x, axis), call(x, axis))
+
+
+def traced_nodes(function, *args):
+    graphs = []
+    torch.compile(function, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)(*args)
+    calls = [node for node in graphs[0].graph.nodes if node.op.startswith("call")]
+    return [
+        node for node in calls if isinstance(node.meta.get("example_value"), torch.Tensor | list)
+    ]
+
+
+@pytest.mark.needs("default")
+@pytest.mark.parametrize(
+    "name", ["softmax_options", "label_loss_options", "soft_loss", "binary_loss"]
+)
+def test_a_call_with_a_kernel_leaves_the_compiler_nothing_but_views(backend, name):
+    nodes = traced_nodes(CALLS[name], backend.asarray(X), options_on(backend.asarray))
+    names = [getattr(node.target, "__name__", node.target) for node in nodes]
+    assert [name for name in names if name != "getitem"] == ["apply"]
+
+
+@pytest.mark.needs("default")
+def test_a_compiled_call_names_the_source_that_it_expands_to(backend, tmp_path):
+    """The graph is the key of PyTorch's disk cache, so it must change with any upgrade."""
+    from logitkit._backends.torch import compiled
+
+    (node, *_) = traced_nodes(lk.softmax, backend.asarray(X))
+    assert compiled.source_digest(Path(lk.__file__).parent) in node.args
+    copy = shutil.copytree(
+        Path(lk.__file__).parent, tmp_path / "new", ignore=shutil.ignore_patterns("*.so", "*.pyc")
+    )
+    assert compiled.source_digest(copy) in node.args
+    with (copy / "_definitions/softmax.py").open("a") as file:
+        file.write("\n")
+    assert compiled.source_digest(copy) not in node.args
+
+
+@pytest.mark.needs("default", "cpu")
+def test_where_no_kernel_can_run_the_definitions_are_traced(backend, monkeypatch):
+    """As on ROCm, an old card or an old Triton."""
+    from logitkit._backends.torch import kernels
+
+    monkeypatch.setattr(kernels, "INTERPRETED", True)
+    monkeypatch.setattr(kernels.triton, "launcher_for", lambda memory, device: None)
+    names = [str(node.target) for node in traced_nodes(lk.softmax, backend.asarray(X))]
+    assert any("exp" in name for name in names)
+    assert not any("logitkit" in name for name in names)

@@ -1,11 +1,14 @@
 """Tensors without values prove that a call keeps its device and reads nothing back."""
 
+import numpy as np
 import pytest
 import torch
 from cases import CALLS, OPTIONS, SHAPE, SMOOTH_CALLS, each, options_on
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitkit as lk
+from logitkit._backends.torch import parts
 
 pytestmark = pytest.mark.needs("torch")
 
@@ -73,3 +76,39 @@ def test_the_default_device_is_not_used(backend, name):
     x, options = backend.asarray(OPTIONS["other"]), options_on(backend.asarray)
     with torch.device("meta"):
         assert EVERY_CALL[name](x, options).device == x.device
+
+
+class NoFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            assert not (
+                torch.is_tensor(tensor) and tensor.is_meta and tensor.dtype == torch.float64
+            )
+        return result
+
+
+@each(EVERY_CALL)
+def test_a_device_with_no_float64_gets_none(backend, name, monkeypatch):
+    """The meta device stands in for Apple's and Intel's GPUs."""
+    assert {"mps", "xpu"} <= set(parts._MAY_LACK_FLOAT64)
+    monkeypatch.setattr(parts, "_MAY_LACK_FLOAT64", ("meta",))
+    call, x = EVERY_CALL[name], torch.empty(SHAPE, device="meta", requires_grad=True)
+    options = {key: np.float64(a) if a.dtype == np.float32 else a for key, a in OPTIONS.items()}
+    with NoFloat64():
+        result = call(x, options)
+        if result.requires_grad:
+            result.sum().backward()
+    assert result.dtype != torch.float64
+
+
+@pytest.mark.large
+def test_a_compiled_head_passes_no_float64_to_such_a_device(backend, monkeypatch):
+    monkeypatch.setattr(parts, "_MAY_LACK_FLOAT64", ("meta",))
+    graphs, x = [], torch.empty(SHAPE, device="meta")
+    torch.compiler.reset()
+    torch.compile(
+        CALLS["linear_entropy"], fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )(x, options_on(lambda array: blank(array, "meta")))
+    assert "logitkit" in graphs[0].code
+    assert "float64" not in graphs[0].code

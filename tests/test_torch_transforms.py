@@ -231,14 +231,17 @@ def test_flushing_subnormals_changes_no_draw(backend):
         torch.set_flush_denormal(False)
 
 
-@pytest.mark.parametrize("axis", [1, 2])
-@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-def test_jagged_tensors(backend, name, axis):
-    values, offsets = backend.asarray(normal(7, 5)).requires_grad_(), backend.asarray([0, 3, 7])
-    upstream = backend.asarray(normal(7, 5, seed=1))
-    ours = getattr(lk, name)(torch.nested.nested_tensor_from_jagged(values, offsets), axis).values()
-    theirs = torch.cat([getattr(torch, name)(part, axis - 1) for part in values.split([3, 4])])
-    same(*[(result, torch.autograd.grad(result, values, upstream)) for result in (ours, theirs)])
+@pytest.mark.parametrize("offset", [0, 5])
+def test_a_tensor_whose_storage_was_freed_is_an_error(backend, offset):
+    """As FSDP leaves a parameter. Reading it would crash the process."""
+    x, labels = backend.asarray(normal(5, 5)).clone()[offset // 5 :][:4], backend.asarray([0] * 4)
+    x = x.detach().requires_grad_()
+    losses = [lk.cross_entropy(x, labels) for _ in range(2)]  # The second has a plan.
+    x.untyped_storage().resize_(0)
+    calls = [lambda: lk.cross_entropy(x, labels), lambda: lk.kl_divergence(torch.zeros_like(x), x)]
+    for call in [*calls, *[loss.backward for loss in losses]]:
+        with pytest.raises(ValueError, match="storage has been freed"):
+            call()
 
 
 def test_float32_softmax_saves_nothing_large_but_its_output(backend):

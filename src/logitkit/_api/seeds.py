@@ -12,7 +12,7 @@ from .._core.errors import first_bad
 from .._core.protocols import Rows
 from .._core.types import Array
 from .._definitions.sampling import Words, split_words, words_of
-from .arguments import as_operand, integer, is_number
+from .arguments import as_operand, integer, is_number, unwrapped
 
 
 def fresh(backend: GenericBackend, x: Array, generator: Any, owner: GenericBackend | None) -> Words:
@@ -33,6 +33,7 @@ def given(backend: GenericBackend, rows: Rows, seed: Any, has_step: bool) -> Wor
     """An integer, a key, or one of either for each row."""
     if type(seed) is int or is_number(seed):
         return integers(backend, rows.x, "seed", seed)
+    seed = unwrapped("seed", seed)
     batch = batch_shape(rows.x.shape, (one_axis(rows.axis, rows.x.shape),))
     owner = backend_of(seed)
     key = None if owner is None else owner.seeds.key_words(seed, batch == (2,) and has_step)
@@ -55,6 +56,7 @@ def given(backend: GenericBackend, rows: Rows, seed: Any, has_step: bool) -> Wor
 def integers(backend: GenericBackend, x: Array, name: str, value: Any) -> Words | Array:
     if type(value) is int or is_number(value):
         return backend.seeds.traceable(words_of(integer(name, value, 0, 2**64)))
+    value = unwrapped(name, value)
     owner = backend_of(value)
     if (owner is not None and owner is not NUMPY) or backend.traces_host_arrays():
         return as_operand(backend, x, name, value, ("integer",))

@@ -11,7 +11,7 @@ from .hints import ArrayLike, ArrayT
 from .planned import planned
 
 
-@planned(any_size=True)
+@planned()
 def softmax(
     x: ArrayT | Sequence[Any],
     axis: Axes = -1,
@@ -41,7 +41,7 @@ def softmax(
     return _softmax(x, axis, temperature, where, dtype, False)
 
 
-@planned(any_size=True)
+@planned()
 def log_softmax(
     x: ArrayT | Sequence[Any],
     axis: Axes = -1,

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.call import OpCall
 from .._core.protocols import settings
-from .._core.types import Array, DType, Operands, Shape
+from .._core.types import Array, DType, Operands
 from .._definitions.sampling import Words, words_of
 from .._kernels import Launcher, cpu
 from .generic import GenericBackend, GenericDtypes, GenericReductions, GenericSeeds
@@ -124,14 +123,12 @@ class NumPyBackend(GenericBackend):
         fits = x.size and x.ndim and x.shape[axis] <= cpu.LONGEST_ROW
         return cpu.CPU if fits and has_kernel_dtypes(operands, "fdeE") else None
 
-    def allocator(
-        self, call: OpCall, name: str, own: Operands, shape: Shape | None = None
-    ) -> Allocator:
-        result, dtype = call.op.results[name], call.dtype(name, self, own)
-        if result.size == "x":  # In the layout of x, unless that is broadcast.
-            return lambda x: np.empty(x.shape, dtype) if 0 in x.strides else np.empty_like(x, dtype)
-        shape = result.shape(own, call.axis) if shape is None else shape
-        return lambda x: np.empty(shape, dtype)
+    def empty(self, example: Array, dtype: DType) -> Callable[[Any, Any], Array]:
+        return lambda x, shape: np.empty(shape, dtype)
+
+    def empty_like(self, example: Array, dtype: DType) -> Allocator:
+        """In the layout of the array, unless that is broadcast."""
+        return lambda x: np.empty(x.shape, dtype) if 0 in x.strides else np.empty_like(x, dtype)
 
     array_types = (np.ndarray,)
     describe = staticmethod(operator.attrgetter("dtype", "ndim"))

@@ -19,7 +19,7 @@ from .._core.call import OpCall
 from .._core.dtypes import cast
 from .._core.operation import Range
 from .._core.ranges import narrowed
-from .._core.types import Array, Arrays, DType, Operands, Shape
+from .._core.types import Array, Arrays, DType, Names, Operands, Shape
 from .._kernels import KernelFailure, Launcher
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 Allocator: TypeAlias = Callable[[Any], Any]
 Layout: TypeAlias = tuple[int, DType, Shape, Shape]
 """An array's address, dtype, shape and strides."""
+Arguments: TypeAlias = dict[str, tuple[int | None, Any]]
+"""By name: each argument's place among those given, or None for a default, and its value."""
 Runner: TypeAlias = Callable[[Operands], Arrays]
 """Gives at least the wanted results. It may write into the dict that it is given."""
 
@@ -42,12 +44,13 @@ class KernelCall:
     __slots__ = ("axis", "backend", "casts", "kernel", "launch", "ranges", "results", "within")
 
     @classmethod
-    def of(
-        cls, backend: GenericBackend, call: OpCall, operands: Operands, shapes: dict[str, Shape]
-    ) -> KernelCall | None:
+    def runner(
+        cls, backend: GenericBackend, call: OpCall, operands: Operands, squeezed: Names
+    ) -> Runner | None:
+        """None if no kernel serves the call."""
         own = call.own(operands)
         launcher = backend.launcher_for(call, own)
-        return None if launcher is None else cls(backend, launcher, call, own, shapes)
+        return None if launcher is None else cls(backend, launcher, call, own, squeezed).run
 
     def __init__(
         self,
@@ -55,11 +58,11 @@ class KernelCall:
         launcher: Launcher,
         call: OpCall,
         own: Operands,
-        shapes: dict[str, Shape],
+        squeezed: Names,
     ) -> None:
         self.backend, self.kernel, self.axis = backend, call.op.kernel, call.axis
         self.launch, self.within = launcher.launch, launcher.within
-        self.results = [(n, backend.allocator(call, n, own, shapes.get(n))) for n in call.want]
+        self.results = [(n, *backend.allocator(call, n, own, n in squeezed)) for n in call.want]
         self.casts: list[tuple[str, DType]] = []
         self.ranges: list[tuple[str, Range]] = []
         if launcher.within is None or call.primal is not None:
@@ -72,16 +75,15 @@ class KernelCall:
                     [(name, narrowed(backend, record.range, dtype))] if record.range else []
                 )
 
-    def __call__(self, slots: Operands) -> Arrays:
+    def run(self, slots: Operands) -> Arrays:
         for name, dtype in self.casts:
             with np.errstate(all="ignore"):
                 slots[name] = cast(self.backend, slots[name], dtype)
         for name, (least, most) in self.ranges:
             if not self.within(slots[name], least, most):  # type: ignore[misc]
                 raise Unplanned
-        x = slots["x"]
-        for name, allocate in self.results:
-            slots[name] = allocate(x)
+        for name, like, allocate in self.results:
+            slots[name] = allocate(slots[like])
         if self.launch(self.kernel, self.axis, slots):
             raise Unplanned
         return slots
@@ -94,8 +96,6 @@ class Plan(NamedTuple):
     run: Runner
     finish: Callable[[Arrays], Any]
     """Picks what the caller gets."""
-    any_size: bool
-    """Whether it has one array, and only results of that shape."""
 
 
 class Recording:
@@ -111,51 +111,49 @@ class Recording:
         self.count += 1
         self.first = (call, operands, results) if self.count == 1 else None
 
-    def plan(
-        self, backend: GenericBackend, arguments: dict[str, tuple[int | None, Any]], result: Any
-    ) -> Plan | None:
-        """`arguments` gives each operand's argument: its place (None for a default) and value."""
+    def plan(self, backend: GenericBackend, arguments: Arguments, result: Any) -> Plan | None:
         if self.first is None:
             return None
         call, operands, results = self.first
-        constants, inputs, rank = {}, [], operands["x"].ndim
-        for name, operand in operands.items():
-            if operand is None:
-                continue
-            record, (place, given) = call.record(name), arguments.get(name, (None, None))
-            if isinstance(operand, (int, float)):
-                if record.extent != "flag" and not (
-                    isinstance(given, (int, float)) and given == operand
-                ):
-                    return None
-            elif type(given) not in backend.array_types:
+        bound = _bind(backend, call, operands, arguments)
+        returned = result if self.arrays is None else self.arrays
+        parts = returned if isinstance(returned, tuple) else (returned,)
+        found = {_name_of(backend, part, results, call.axis): part for part in parts}
+        if bound is None or len(found) != len(parts) or set(found) != set(call.want):
+            return None
+        names = [str(name) for name in found]
+        squeezed = tuple([name for name in names if found[name].ndim < results[name].ndim])
+        run = backend.plan_runner(call, operands, squeezed)
+        return None if run is None else Plan(*bound, run, _finisher(names, result))
+
+
+def _bind(
+    backend: GenericBackend, call: OpCall, operands: Operands, arguments: Arguments
+) -> tuple[Operands, list[tuple[str, int]]] | None:
+    """A plan's constants and inputs, or None if some operand is not its argument as given."""
+    constants, inputs = {}, []
+    for name, operand in operands.items():
+        if operand is None:
+            continue
+        extent, (place, given) = call.record(name).extent, arguments.get(name, (None, None))
+        if extent == "flag":
+            constants[name] = operand
+        elif isinstance(operand, (int, float)):
+            if not isinstance(given, (int, float)) or given != operand:
                 return None
-            else:
-                missing = missing_axes(record.extent, given.ndim, rank, call.axis)
-                if not _is_view(backend.layout(given), backend.layout(operand), missing):
-                    return None
-            if (
-                place is None
-                or record.extent == "flag"
-                or (type(given) is not type(operand) and isinstance(operand, float))
-            ):
+            if place is None or type(given) is not type(operand):  # A default, or 2 for 2.0.
                 constants[name] = operand
             else:
                 inputs.append((name, place))
-
-        returned = result if self.arrays is None else self.arrays
-        parts = returned if isinstance(returned, tuple) else (returned,)
-        names = [_name_of(backend, part, results, call.axis) for part in parts]
-        if None in names or set(names) != set(call.want):
+        elif place is None or type(given) not in backend.array_types:
             return None
-        shapes = {str(name): tuple(part.shape) for name, part in zip(names, parts, strict=True)}
-        run = backend.plan_runner(call, operands, shapes)
-        if run is None:
-            return None
-        arrays = [name for name, _ in inputs if hasattr(operands[name], "shape")]
-        any_size = isinstance(run, KernelCall) and arrays == ["x"]
-        any_size = any_size and all(call.op.results[name].size == "x" for name in call.want)
-        return Plan(constants, inputs, run, _finisher(list(shapes), result), any_size)
+        else:
+            added = missing_axes(extent, given.ndim, operands["x"].ndim, call.axis)
+            if not _is_view(backend.layout(given), backend.layout(operand), added):
+                return None
+            inputs.append((name, place))
+    arrays = {place for place, given in arguments.values() if type(given) in backend.array_types}
+    return (constants, inputs) if arrays <= {place for _, place in inputs} else None
 
 
 def _is_view(array: Layout, view: Layout, added: Sequence[int]) -> bool:

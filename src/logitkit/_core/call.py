@@ -42,7 +42,7 @@ class OpCall(NamedTuple):
         causes, want = ("any", *self.want, *requires_grad), self.want
         for name, result in self.op.results.items():
             needed = result.saved_for in causes and name in gradient.operands and name not in want
-            if needed and operands.get(result.only_with or "x") is not None:
+            if needed and all(operands.get(other) is not None for other in result.only_with):
                 want += (name,)
         return OpCall(self.op, self.axis, want, self.primal)
 
@@ -115,16 +115,14 @@ class OpCall(NamedTuple):
         return {grad_of(name): found[name] for name in inputs}
 
 
-def apply_whole(
-    op: Operation, rows: Rows, name: str, operands: Operands, fuse: bool = True
-) -> Array:
+def apply_whole(op: Operation, rows: Rows, name: str, operands: Operands) -> Array:
     """One result of an operation whose definition is made of other operations, such as a loss.
 
     Where the backend allows it, one kernel does it all. If that gives NaN on a CPU, or cannot be
     used, the steps run one by one, and raise for any bad value that they can read.
     """
     backend = rows.backend
-    if fuse and backend.fuses_steps():
+    if backend.fuses_steps():
         result = backend.apply(op, rows, (name,), **operands)[name]
         if not backend.is_concrete_on_cpu(result) or known_finite(backend, result):
             return result

@@ -58,8 +58,8 @@ class Result(NamedTuple):
     """`"float"` for the compute dtype, `"index"`, `"bool"`, or an operand of the same dtype."""
     saved_for: str | None = None
     """It is computed only for the gradient of this result or operand, or for `"any"` gradient."""
-    only_with: str | None = None
-    """It is saved only if this operand is given."""
+    only_with: Names = ()
+    """It is saved only if all of these operands are given."""
 
     def shape(self, operands: Operands, axis: int) -> Shape:
         size = operands[self.size] if isinstance(self.size, str) else self.size

@@ -94,9 +94,6 @@ class Backend(Protocol):
     def is_static(self, size: int) -> bool:
         """Whether a size has one value in the program being traced, and so may decide a branch."""
 
-    def size(self, array: Array) -> int:
-        """The number of entries, which a jagged array's shape does not give."""
-
     def is_split(self, array: Array) -> bool:
         """Whether the array may lie in blocks, which a reshape would move."""
 

@@ -68,12 +68,17 @@ def _terms(
     if sample_weight is not None:
         hidden = as_array(rows, sample_weight, x.dtype) == 0
         if may_hold(backend, hidden):
-            if backend.differentiating(sample_weight):  # The weight's gradient is a finite loss.
-                hidden = hidden & ~(xp.isfinite(x) & (y >= 0) & (y <= 1))
+            if backend.differentiating(sample_weight):  # Its gradient is the loss, if finite.
+                hidden = hidden & ~_is_ordinary(rows, y)
             x, y = xp.where(hidden, -math.inf, x), xp.where(hidden, 0.0, y)
     if not within(backend, y, 0, 1):
         y = nan_where(backend, (y < 0) | (y > 1), y)
     return x, 1 - y, y if pos_weight is None else y * pos_weight
+
+
+def _is_ordinary(rows: Rows, targets: Array) -> Array:
+    y = cast(rows.backend, targets, rows.backend.dtypes.compute(rows.x.dtype))
+    return rows.backend.xp.isfinite(rows.x) & (y >= 0) & (y <= 1)
 
 
 def binary_loss(
@@ -142,13 +147,27 @@ def binary_total(
     backend, dtype, results = rows.backend, rows.backend.dtypes.compute(rows.x.dtype), {}
     if mean:
         weight = as_array(rows, 1.0 if sample_weight is None else sample_weight, dtype)
-        repeats = backend.size(rows.x) / max(backend.size(weight), 1)
-        total = total_weight(rows, weight, backend.scalar(1.0, dtype, rows.x) * repeats)
+        total = total_weight(rows, weight, _entries_weighed(rows, targets, sample_weight))
         sample_weight, results = weight / total, {"factor": as_array(rows, 1 / total, dtype)}
         sample_weight = with_full_rank(sample_weight, "entry", rows.x.ndim, rows.axis)
     operands = {"targets": targets, "pos_weight": pos_weight, "sample_weight": sample_weight}
     losses = backend.apply(BINARY_LOSS, rows, ("row_loss",), **operands)["row_loss"]
     return {**results, "loss": backend.reduce.total(losses)}
+
+
+def _entries_weighed(rows: Rows, targets: Array, weight: PerRow | None) -> Array:
+    """How many entries each weight stands for. One that it hides does not move its gradient."""
+    backend, xp, dtype = rows.backend, rows.backend.xp, rows.backend.dtypes.compute(rows.x.dtype)
+    if weight is None or isinstance(weight, float):
+        return backend.scalar(1.0, dtype, rows.x) * math.prod(rows.x.shape)
+    if not backend.differentiating(weight):
+        repeats = math.prod(rows.x.shape) / max(math.prod(weight.shape), 1)
+        return backend.scalar(1.0, dtype, rows.x) * repeats
+    every = xp.ones_like(rows.x, dtype=xp.bool)
+    shown = backend.if_differentiated(
+        weight, lambda: (weight != 0) | _is_ordinary(rows, targets), every
+    )
+    return xp.astype(shown, dtype)
 
 
 def binary_total_grad(
@@ -179,7 +198,7 @@ BINARY_LOSS = Operation(
 BINARY_TOTAL = Operation(
     "binary_total",
     binary_total,
-    {"loss": Result(None), "factor": Result(None, saved_for="any", only_with="mean")},
+    {"loss": Result(None), "factor": Result(None, saved_for="any", only_with=("mean",))},
     operands={**_OPERANDS, "mean": FLAG},
     gradients=[
         Operation("binary_total_grad", binary_total_grad, {"grad_x": LIKE_X}, rowwise=False)

@@ -52,14 +52,10 @@ def cross_entropy(rows: Rows, targets: Array, options: LossOptions) -> Array:
         require_classes(rows, "targets")
         operands["labels"] = align_operand(rows, "targets", targets, LABELS)
         operands["ignore_index"] = options.ignore_index
-    # The z-loss sees no temperature, so together they need two sums, and the kernels make one.
-    fuse = options.z_loss is None or rows.temperature is None
     if options.reduction == "none":
-        return rows.backend.reduce.squeeze(
-            apply_whole(LOSS, rows, "losses", operands, fuse), rows.axis
-        )
+        return rows.backend.reduce.squeeze(apply_whole(LOSS, rows, "losses", operands), rows.axis)
     operands["mean"] = options.reduction == "mean" or None
-    return apply_whole(LOSS, rows, "loss", operands, fuse)
+    return apply_whole(LOSS, rows, "loss", operands)
 
 
 class _Scored(NamedTuple):
@@ -137,7 +133,7 @@ def _of_probabilities(
 
     total, bad = scores["target_sum"], _check_probabilities(rows, scores)
     if options.z_loss is not None and rows.temperature is not None:
-        scores.update(_untempered(rows, _skipping(rows, total != 0), SKIP))
+        scores.update(_untempered(rows, _skipping(rows, total != 0), SKIP, saved))
     if "stats" in saved:
         scores["stats"] = nan_where(backend, bad, scores["stats"])
     divisors = totals(rows, options, total != 0, scores.get("target_weight", total))
@@ -179,19 +175,15 @@ def loss_scores(
     operands = {"labels": labels, "ignore_index": ignore_index, "class_weight": class_weight}
     scores = rows.backend.apply(SCORE, rows, want, **operands)
     if squares and rows.temperature is not None:
-        found = _untempered(rows, labels, ignore_index, ("stats",) if "stats" in more else ())
-        scores["logsumexp"] = found["logsumexp"]
-        if "stats" in more:
-            scores["untempered_stats"] = found["stats"]
+        scores.update(_untempered(rows, labels, ignore_index, more))
     return scores
 
 
-def _untempered(rows: Rows, labels: Array, ignore_index: int, more: Names = ()) -> Arrays:
-    """The z-loss sees no temperature."""
-    plain = rows.replace(temperature=None)
-    return rows.backend.apply(
-        SCORE, plain, ("logsumexp", *more), labels=labels, ignore_index=ignore_index
-    )
+def _untempered(rows: Rows, labels: Array, ignore_index: int, saved: Names) -> Arrays:
+    """The z-loss sees no temperature, so it has a logsumexp and stats of its own."""
+    plain, want = rows.replace(temperature=None), ("logsumexp", "stats")[: 1 + ("stats" in saved)]
+    found = rows.backend.apply(SCORE, plain, want, labels=labels, ignore_index=ignore_index)
+    return {"untempered_stats" if name == "stats" else name: found[name] for name in want}
 
 
 def weighted_losses(backend: Backend, scores: Arrays, weights: Weights) -> tuple[Array, bool]:
@@ -234,15 +226,16 @@ def loss_grad(
     target_stats: Array | None = None,
     factor: Array | None = None,
     z_factor: Array | None = None,
+    untempered_stats: Array | None = None,
     grad_loss: Array | None = None,
     grad_losses: Array | None = None,
 ) -> Arrays:
     """Each score's gradient is its weight in the loss, and `score_grad` does the rest."""
-    backend, xp = rows.backend, rows.backend.xp
+    xp = rows.backend.xp
     options = LossOptions("sum", SKIP, class_weight, sample_weight, label_smoothing, z_loss)
     of_class = None if labels is None else weight_of_class(rows, labels, class_weight)
     weights = term_weights(options, of_class, Totals())
-    row_max, sum_exp_m1, _ = unpack(rows, stats)
+    row_max, sum_exp_m1, _ = unpack(rows, stats if untempered_stats is None else untempered_stats)
     g = xp.broadcast_to(grad_losses if grad_loss is None else grad_loss, row_max.shape)
 
     def weighted(weight: PerRow | None, factor: Array | None) -> Array:
@@ -258,7 +251,22 @@ def loss_grad(
         given["grad_logsumexp"] = 2 * logsumexp * weighted(weights.of_square, z_factor)
     saved = {"stats": stats, "mean_stats": mean_stats, "target_stats": target_stats}
     operands = {"labels": labels, "targets": targets, "class_weight": class_weight}
-    return backend.apply(SCORE_GRAD, rows, want, **saved, **operands, **given)
+    return score_gradients(rows, want, untempered_stats, **saved, **operands, **given)
+
+
+def score_gradients(
+    rows: Rows, want: Names, untempered_stats: Array | None, **given: Any
+) -> Arrays:
+    """`score_grad`, but beside a temperature logsumexp's term comes from its own stats."""
+    backend = rows.backend
+    if rows.temperature is None or given.get("grad_logsumexp") is None:
+        return backend.apply(SCORE_GRAD, rows, want, **given)
+    of_square = {"stats": untempered_stats, "grad_logsumexp": given.pop("grad_logsumexp")}
+    gradients = backend.apply(SCORE_GRAD, rows, want, **given)
+    if "grad_x" in want:
+        more = backend.apply(SCORE_GRAD, rows.replace(temperature=None), **of_square)
+        gradients["grad_x"] = gradients["grad_x"] + more["grad_x"]
+    return gradients
 
 
 LOSS = Operation(
@@ -269,14 +277,15 @@ LOSS = Operation(
         "losses": PER_ROW,
         "stats": SCORE.results["stats"],
         "mean_stats": SCORE.results["mean_stats"]._replace(
-            saved_for="any", only_with="label_smoothing"
+            saved_for="any", only_with=("label_smoothing",)
         ),
         "target_stats": SCORE.results["target_stats"]._replace(
-            saved_for="any", only_with="targets"
+            saved_for="any", only_with=("targets",)
         ),
+        "untempered_stats": SCORE.results["stats"]._replace(only_with=("z_loss", "temperature")),
         # One over each of a mean's totals.
-        "factor": Result(None, saved_for="loss", only_with="mean"),
-        "z_factor": Result(None, saved_for="loss", only_with="z_loss"),
+        "factor": Result(None, saved_for="loss", only_with=("mean",)),
+        "z_factor": Result(None, saved_for="loss", only_with=("z_loss",)),
     },
     operands={"labels": LABELS, "ignore_index": FLAG, "targets": TARGETS, "mean": FLAG, **OPTIONS},
     gradients=[Operation("loss_grad", loss_grad, GRADIENTS, rowwise=False)],

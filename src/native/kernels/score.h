@@ -25,6 +25,7 @@ SLOT(TargetSum, "target_sum", row, reals, result);
 SLOT(TargetWeight, "target_weight", row, reals, result);
 SLOT(TargetMin, "target_min", row, reals, result);
 SLOT(MeanShifted, "mean_shifted", row, reals, saved);
+SAVED_COLUMNS(UntemperedStats, "untempered_stats", score_stats_size);
 SAVED_COLUMNS(MeanStats, "mean_stats", weight_stats_size);
 SAVED_COLUMNS(TargetStats, "target_stats", weight_stats_size);
 
@@ -91,6 +92,15 @@ struct Score {
     SumExp<T>{skipped ? -infinity<T> : row.row_max, skipped ? 0 : row.sum_exp_m1}.put_stats(rows);
     rows.put(Stats, skipped ? 0 : z + 0 * log_total, z_at_label);  // NaN in a NaN row.
 
+    if (RARELY(rows.has(ZLoss) && rows.has(Temperature))) {  // The z-loss sees no temperature.
+      Exp<T> plain(top.value, splat(T(1)));
+      others = sum_of_others<Unroll::never>(rows, rows.x, plain, top.index);
+      row = SumExp<T>::of(top.value, others, plain.unit);
+      terms.logsumexp = row.row_max + log1p_of<T>(row.sum_exp_m1);
+      rows.put(UntemperedStats, skipped ? -infinity<T> : row.row_max);
+      rows.put(UntemperedStats, skipped ? 0 : row.sum_exp_m1, 1);
+      rows.put(UntemperedStats, Vec<T>{}, z_at_label);
+    }
     if (is_loss(rows) && rows.settled()) {
       terms.log_prob = skipped ? 0 : terms.log_prob;
       put_losses(rows, terms, skipped);
@@ -139,13 +149,14 @@ struct Score {
   // For rows that are all skipped, whose logits are then not read.
   template <class Rows, class T = typename Rows::Real>
   static INLINE void put_skipped(const Rows& rows) {
-    constexpr Slots three = slots<Stats, MeanStats, TargetStats>;
+    constexpr Slots three = slots<Stats, UntemperedStats, MeanStats, TargetStats>;
     constexpr Slots one = slots<Losses, LogProb, LogSumExp, Entropy, MeanLogProb, TargetLogProb,
                                 TargetSum, TargetWeight, TargetMin, MeanShifted>;
     for (Slots left = rows.run.present & (one | three); left; left &= left - 1) {
       Slot slot = Slot(__builtin_ctzll(left));
       for (int i = 0; i < (three >> slot & 1 ? 3 : 1); i++)
-        rows.put(slot, splat(slot == Stats && i == 0 ? -infinity<T> : 0), i);
+        rows.put(slot,
+                 splat((slot == Stats || slot == UntemperedStats) && i == 0 ? -infinity<T> : 0), i);
     }
   }
 

@@ -15,6 +15,7 @@ SLOT(GradTargetLogProb, "grad_target_log_prob", row, reals, operand);
 template <class T>
 struct Upstream {
   Vec<T> label, logsumexp, mean, target;
+  Vec<T> untempered = {};  // In place of `logsumexp`, for a z-loss beside a temperature.
 
   template <class Rows>
   INLINE Upstream(const Rows& rows, const SumExp<T>& row) {
@@ -32,9 +33,12 @@ struct Upstream {
       Vec<T> scale = weights.sample * factor(Factor);
       of_target = weights.of_target() * scale, mean = -g * (weights.smoothing * scale);
       if (rows.has(ZLoss)) {
-        Vec<T> value = row.row_max + log1p_of<T>(row.sum_exp_m1);
+        bool apart = rows.has(UntemperedStats);
+        SumExp<T> own = apart ? SumExp<T>::from_stats(rows, 0, UntemperedStats) : row;
+        Vec<T> value = own.row_max + log1p_of<T>(own.sum_exp_m1);
         value = greater(value, -value) == infinity<T> ? 0 : value;
-        logsumexp = 2 * value * (g * (weights.z_loss * (weights.sample * factor(ZFactor))));
+        (apart ? untempered : logsumexp) =
+            2 * value * (g * (weights.z_loss * (weights.sample * factor(ZFactor))));
       }
     }
     label = rows.has(Labels) ? -g * of_target : Vec<T>{}, target = -g * of_target;
@@ -64,6 +68,7 @@ struct ScoreGrad {
     if (weighted || has_targets || rows.template has_any<GradEntropy, GradTemperature>())
       in_general(rows, saved);
     else with_even_weights(rows, saved);
+    if (RARELY(rows.has(UntemperedStats) && rows.has(GradX))) add_untempered(rows, saved);
   }
 
  private:
@@ -82,6 +87,19 @@ struct ScoreGrad {
       g.label = this->exp.shift.saturated() | (label_z == -infinity<T>) ? 0 : g.label;
     }
   };
+
+  // Adds g_logsumexp p at temperature 1.
+  template <class Rows, class T>
+  static INLINE void add_untempered(const Rows& rows, const Saved<T>& saved) {
+    auto row = SumExp<T>::from_stats(rows, 0, UntemperedStats);
+    Exp<T> exp(row.row_max, splat(T(1)));
+    Vec<T> factor = saved.g.untempered / ((1 + row.sum_exp_m1) * exp.unit);
+    auto so_far = rows.input(GradX);
+    rows.fill(GradX, [&](At at) LAMBDA {
+      Vec<T> x = rows.x(at);
+      return saved.unless_dead(x, fma(exp(x), factor, so_far(at)));
+    });
+  }
 
   // -1 if the label is not among these entries.
   template <class Rows>

@@ -26,8 +26,8 @@ struct SumExp {
   }
 
   template <class Rows>
-  static INLINE SumExp from_stats(const Rows& rows, int index = 0) {
-    return {rows.get(Stats, index), rows.get(Stats, index + 1)};
+  static INLINE SumExp from_stats(const Rows& rows, int index = 0, Slot slot = Stats) {
+    return {rows.get(slot, index), rows.get(slot, index + 1)};
   }
   template <class Rows>
   INLINE void put_stats(const Rows& rows, int index = 0) const {

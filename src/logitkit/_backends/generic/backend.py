@@ -58,8 +58,8 @@ class GenericBackend:
         launcher = self.launcher_for(call, own)
         if launcher is None:
             return self._define_by_blocks(call, operands, own["x"])
-        x, slots = own["x"], own if launcher.within is None else call.prepare(self, own)
-        results = {name: self.allocator(call, name, own)(x) for name in call.want}
+        slots = own if launcher.within is None else call.prepare(self, own)
+        results = self.allocate(call, own)
         try:
             launcher.launch(call.op.kernel, call.axis, slots | results)
         except KernelFailure:
@@ -90,15 +90,41 @@ class GenericBackend:
         launcher = None if self.portable or is_portable() else self.launcher(own, call.axis)
         return launcher if launcher is not None and call.op.kernel in launcher.kernels else None
 
+    def allocate(self, call: OpCall, own: Operands) -> Arrays:
+        results = {}
+        for name in call.want:
+            like, allocate = self.allocator(call, name, own)
+            results[name] = allocate(own[like])
+        return results
+
     def allocator(
-        self, call: OpCall, name: str, own: Operands, shape: Shape | None = None
-    ) -> Allocator:
-        """What makes the memory for a kernel's result, given `x`. `shape` replaces its own."""
-        result, dtype, xp = call.op.results[name], call.dtype(name, self, own), self.xp
-        if result.size == "x":
-            return partial(xp.empty_like, dtype=dtype)
-        shape = result.shape(own, call.axis) if shape is None else shape
-        return lambda x: xp.empty(shape, dtype=dtype)
+        self, call: OpCall, name: str, own: Operands, squeezed: bool = False
+    ) -> tuple[str, Allocator]:
+        """An operand's name, and what makes a result's memory from that operand at any size.
+
+        A `squeezed` result has no class axis.
+        """
+        size, dtype, axis = call.op.results[name].size, call.dtype(name, self, own), call.axis
+        if isinstance(size, str) and hasattr(own[size], "shape"):
+            return size, self.empty_like(own[size], dtype)
+        empty, size = self.empty(own["x"], dtype), own[size] if isinstance(size, str) else size
+        if size is None:
+            return "x", lambda x: empty(x, ())
+        on_axis = () if squeezed else (size,)
+
+        def allocate(x: Array) -> Array:
+            shape = [*x.shape]
+            shape[axis : axis + 1] = on_axis
+            return empty(x, shape)
+
+        return "x", allocate
+
+    def empty(self, example: Array, dtype: DType) -> Callable[[Any, Any], Array]:
+        """A function of an array like `example` and a shape."""
+        return lambda x, shape: self.xp.empty(tuple(shape), dtype=dtype)
+
+    def empty_like(self, example: Array, dtype: DType) -> Allocator:
+        return partial(self.xp.empty_like, dtype=dtype)
 
     def code_path(self, x: Array) -> str:
         launcher = self.launcher({"x": x}, x.ndim - 1)
@@ -137,11 +163,9 @@ class GenericBackend:
     def layout(self, array: Any) -> Layout:
         raise NotImplementedError
 
-    def plan_runner(
-        self, call: OpCall, operands: Operands, shapes: dict[str, Shape]
-    ) -> Runner | None:
-        """What a plan does with its operands. `shapes` are those that the caller sees."""
-        return KernelCall.of(self, call, operands, shapes)
+    def plan_runner(self, call: OpCall, operands: Operands, squeezed: Names) -> Runner | None:
+        """What a plan does with its operands. The `squeezed` results have no class axis."""
+        return KernelCall.runner(self, call, operands, squeezed)
 
     # Values and derivatives
 
@@ -193,9 +217,6 @@ class GenericBackend:
 
     def is_static(self, size: int) -> bool:
         return isinstance(size, int)
-
-    def size(self, array: Array) -> int:
-        return math.prod(array.shape)
 
     def is_split(self, array: Array) -> bool:
         return False

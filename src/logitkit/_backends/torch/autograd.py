@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.call import OpCall, sum_to_shape
+from ..._core.alignment import missing_axes
+from ..._core.call import OpCall
 from ..._core.operation import Operation, grad_of, primal_of
 from ..._core.types import Arrays, Names, Operands
 from ..plans import Runner
@@ -93,12 +94,21 @@ def pullback(function: Callable[[Any], Any], inputs: Any, given: Any) -> Any:
     return dict(zip(inputs, found, strict=True))
 
 
-def summed(backend: Any, call: OpCall, found: Arrays, operands: Operands) -> Arrays:
-    """A declared gradient's results, each summed to the shape of an operand that was broadcast."""
+def summed(backend: Any, call: OpCall, found: Any, operands: Operands) -> Arrays:
+    """A declared gradient's results, each summed over the axes that its operand broadcasts."""
     for name in call.want:
-        operand = operands.get(primal_of(name))
-        if operand is not None and operand.shape != found[name].shape:
-            found[name] = sum_to_shape(backend, found[name], operand.shape)
+        operand, gradient = operands.get(primal_of(name)), found[name]
+        if operand is None or operand.shape == gradient.shape:
+            continue
+        extent, shape = call.record(primal_of(name)).extent, list(operand.shape)
+        for axis in missing_axes(extent, operand.ndim, gradient.ndim, call.axis):
+            shape.insert(axis, 1)
+        axes = [axis for axis, size in enumerate(shape) if size != gradient.shape[axis]]
+        if axes:
+            gradient = gradient.sum(axes, dtype=backend.dtypes.widest_float(gradient)).to(
+                gradient.dtype
+            )
+        found[name] = gradient.reshape(operand.shape)
     return found
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from ..._core.call import OpCall
 from ..._core.protocols import is_portable
-from ..._core.types import Array, Arrays, DType, Names, Operands, Shape
+from ..._core.types import Array, Arrays, DType, Names, Operands
 from ..._kernels import Launcher
 from ..generic import GenericBackend
 from ..plans import Allocator, Layout, Runner
@@ -104,6 +103,8 @@ class TorchBackend(GenericBackend):
         backward: Any = state.backward
 
         def run_gradient(given: Operands) -> Arrays:
+            for name in state.saved:
+                self.check_array(f"the saved {name}", given[name])
             given = {"temperature": None, "where": None, **given}
             return summed(self, backward, of_gradient(backward, given), given)
 
@@ -116,18 +117,17 @@ class TorchBackend(GenericBackend):
     def launcher(self, operands: Operands, axis: int) -> Launcher | None:
         return kernels.launcher(operands, axis)
 
-    def allocator(
-        self, call: OpCall, name: str, own: Operands, shape: Shape | None = None
-    ) -> Allocator:
+    def empty(self, example: Array, dtype: DType) -> Callable[[Any, Any], Array]:
+        same = dtype == example.dtype  # A keyword argument takes a fifth of the time.
+        return Tensor.new_empty if same else functools.partial(Tensor.new_empty, dtype=dtype)
+
+    def empty_like(self, example: Any, dtype: DType) -> Allocator:
         """Results are contiguous, as torch's own are, since callers view them."""
-        result, x, dtype = call.op.results[name], own["x"], call.dtype(name, self, own)
-        options = {} if dtype == x.dtype else {"dtype": dtype}
-        if result.size == "x":
-            if not (type(x) in self.array_types and x.is_contiguous()):
-                options["memory_format"] = torch.contiguous_format
-            return functools.partial(torch.empty_like, **options) if options else torch.empty_like
-        shape = result.shape(own, call.axis) if shape is None else shape
-        return operator.methodcaller("new_empty", *(shape or ((),)), **options)
+        if dtype == example.dtype and type(example) in self.array_types and example.is_contiguous():
+            return torch.empty_like
+        return functools.partial(
+            torch.empty_like, dtype=dtype, memory_format=torch.contiguous_format
+        )
 
     array_types, dtype_types = (Tensor, torch.nn.Parameter), (torch.dtype,)
     plan_context, describe = staticmethod(internals.eager_mode), staticmethod(internals.describe)
@@ -135,13 +135,11 @@ class TorchBackend(GenericBackend):
     def layout(self, array: Any) -> Layout:
         return array.data_ptr(), array.dtype, array.shape, array.stride()
 
-    def plan_runner(
-        self, call: OpCall, operands: Operands, shapes: dict[str, Shape]
-    ) -> Runner | None:
+    def plan_runner(self, call: OpCall, operands: Operands, squeezed: Names) -> Runner | None:
         names, requires_grad = tensor_names(call, operands)
         if not requires_grad:
-            return super().plan_runner(call, operands, shapes)
-        return planned.with_gradient(self, call, operands, shapes, names, requires_grad)
+            return super().plan_runner(call, operands, squeezed)
+        return planned.with_gradient(self, call, operands, squeezed, names, requires_grad)
 
     def code_path(self, x: Any) -> str:
         if (
@@ -161,9 +159,6 @@ class TorchBackend(GenericBackend):
         if _is_compiling():
             return not (internals.is_recording() or internals.is_transforming())
         return internals.is_eager()
-
-    def size(self, array: Any) -> int:
-        return array.numel()
 
     def scan(
         self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Any, size: int

@@ -31,18 +31,18 @@ _NUMBER = "#"  # Marks the name of a tensor that stands for a Python number.
 triton_runs_on = torch.compiler.assume_constant_result(kernels.triton_runs_on)
 
 
-def _source_digest() -> str:
+def source_digest(package: Path) -> str:
     """PyTorch's disk cache is keyed by the graph, which does not show what `apply` expands to.
 
     So each call names the code that it stands for, and an upgrade compiles afresh.
     """
-    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    digest = hashlib.sha256()
     for path in sorted(package.glob("_*/**/*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
-_SOURCE = _source_digest()
+_SOURCE = source_digest(Path(__file__).parents[2])
 
 
 def apply(call: OpCall, operands: Operands, portable: bool) -> Arrays:
@@ -102,7 +102,7 @@ def _real(backend: Any, call: OpCall, operands: Operands, numbers: Names) -> Any
 
 
 def _fake(backend: Any, call: OpCall, operands: Operands, numbers: Names) -> Any:
-    return {name: backend.allocator(call, name, operands)(operands["x"]) for name in call.want}
+    return backend.allocate(call, operands)
 
 
 _evaluate = torch.library.custom_op(

@@ -5,21 +5,20 @@ from typing import Any
 
 import torch
 
-from ..._core.alignment import missing_axes, with_full_rank
-from ..._core.call import OpCall, sum_to_shape
-from ..._core.operation import primal_of
-from ..._core.types import Arrays, Names, Operands, Shape
+from ..._core.alignment import with_full_rank
+from ..._core.call import OpCall
+from ..._core.types import Arrays, Names, Operands
 from ..._kernels import KernelFailure
 from ..plans import KernelCall, Runner
 from . import internals
-from .autograd import AutogradState, run_with_gradient
+from .autograd import AutogradState, run_with_gradient, summed
 
 
 def with_gradient(
     backend: Any,
     call: OpCall,
     operands: Operands,
-    shapes: dict[str, Shape],
+    squeezed: Names,
     names: Names,
     requires_grad: Names,
 ) -> Runner | None:
@@ -27,7 +26,7 @@ def with_gradient(
     if gradient is None:
         return None
     state = AutogradState(backend, call, operands, names, requires_grad, gradient)
-    run = KernelCall.of(backend, state.forward, operands, shapes)
+    run = KernelCall.runner(backend, state.forward, operands, squeezed)
     if run is None:
         return None
     state.run, state.run_gradient = run, _Backward(state, operands).run
@@ -42,13 +41,13 @@ class _Backward:
         self.backend, self.call, self.grad_names = state.backend, state.backward, state.grad_names
         op, self.rank = self.call.op, operands["x"].ndim
         # The result that stands in for x has the same shape, dtype and device.
-        self.kernel = KernelCall.of(
-            self.backend, self.call, {**operands, op.rows_from: operands["x"]}, {}
+        self.kernel = KernelCall.runner(
+            self.backend, self.call, {**operands, op.rows_from: operands["x"]}, ()
         )
         kept = (*state.saved, *state.numbers, *state.grad_names)
         self.reads = [(n, n) for n in ("temperature", "where", *op.operands) if n in kept]
         self.reads.append(("x", op.rows_from))
-        self.reshapes = state.requires_grad != ("x",)
+        self.sums = state.requires_grad != ("x",)
 
     def run(self, operands: Operands) -> Arrays:
         # Grad mode is on for a second derivative. vmap and compiled autograd have other tensors.
@@ -66,7 +65,7 @@ class _Backward:
                 pass
         if found is None:
             found = self.backend.dispatch(self.call, self._with_full_rank(operands))
-        return self._shaped_as(operands, found) if self.reshapes else found
+        return summed(self.backend, self.call, found, operands) if self.sums else found
 
     def _with_full_rank(self, operands: Operands) -> Operands:
         call, full = self.call, {"temperature": None, "where": None, **operands}
@@ -74,14 +73,3 @@ class _Backward:
             if isinstance(value, torch.Tensor):
                 full[name] = with_full_rank(value, call.record(name).extent, self.rank, call.axis)
         return full
-
-    def _shaped_as(self, operands: Operands, found: Any) -> Arrays:
-        for name in self.call.want:
-            given = operands[primal_of(name)]
-            if given.shape != found[name].shape:
-                extent, shape = self.call.record(primal_of(name)).extent, list(given.shape)
-                for at in missing_axes(extent, given.ndim, self.rank, self.call.axis):
-                    shape.insert(at, 1)
-                total: Any = sum_to_shape(self.backend, found[name], shape)
-                found[name] = total.reshape(given.shape)
-        return found
