@@ -7,11 +7,12 @@ import tracemalloc
 from unittest import mock
 
 import array_api_compat
-import ml_dtypes
+import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 import numpy as np
 import pytest
 
 import logitkit as lk
+from logitkit.validate._common import adapters, host
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NO_DRAW = -(2**31)
@@ -136,6 +137,14 @@ class Backend:
 
 
 class Foreign(Backend):
+    """`load` sets the `adapter` that moves arrays to the device."""
+
+    def from_numpy(self, array):
+        return self.adapter.from_numpy(array)
+
+    def to_numpy(self, array):
+        return host.to_numpy(array).astype(host.dtype_name(array.dtype), copy=False)
+
     def check_result(self, result, like):
         assert type(result) is type(like)
         assert array_api_compat.device(result) == array_api_compat.device(like)
@@ -148,6 +157,7 @@ class Torch(Foreign):
         import torch
 
         self.xp, self.device = torch, "cuda" if self.name == "torch-cuda" else "cpu"
+        self.adapter = adapters.Torch(self.device)
         torch.zeros(1, device=self.device)
         common = BASIC | {"bfloat16", "grad", "marks", "quick", "strides"}
         if self.name == "triton":
@@ -163,16 +173,6 @@ class Torch(Foreign):
             yield
         finally:
             self.xp.set_num_threads(before)
-
-    def from_numpy(self, array):
-        if array.dtype == ml_dtypes.bfloat16:
-            return self.from_numpy(array.view(np.int16)).view(self.xp.bfloat16)
-        return self.xp.from_numpy(array).to(self.device)
-
-    def to_numpy(self, array):
-        if array.dtype == self.xp.bfloat16:
-            return self.to_numpy(array.detach().view(self.xp.int16)).view(ml_dtypes.bfloat16)
-        return array.detach().cpu().numpy()
 
     def traced(self, function):
         if self.has("gpu"):
@@ -219,19 +219,20 @@ class Jax(Foreign):
     library = "jax"
 
     def load(self):
-        import jax.experimental
         import jax.export
 
         self.jax, self.xp = jax, jax.numpy
         self.device = jax.devices("gpu" if self.name == "jax-cuda" else "cpu")[0]
+        self.adapter = adapters.Jax(self.device)
         wide = {"float64", "int64"} if self.name == "jax-x64" else set()
         place = {"gpu"} if self.name == "jax-cuda" else {"cpu", "raises"}
         return BASIC - {"float64", "int64"} | {"bfloat16", "grad", "marks"} | wide | place
 
     @contextlib.contextmanager
     def active(self):
+        from logitkit._backends.jax.internals import enable_x64
+
         jax = self.jax
-        enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # JAX 0.7
         with (
             super().active(),
             enable_x64(self.has("int64")),
@@ -241,9 +242,6 @@ class Jax(Foreign):
             jax.numpy_dtype_promotion("strict"),
         ):
             yield
-
-    def from_numpy(self, array):
-        return self.jax.device_put(array, self.device)
 
     def traced(self, function):
         def call(*args, **kwargs):
@@ -272,10 +270,8 @@ class Strict(Foreign):
         import array_api_strict
 
         self.xp, self.device = array_api_strict, array_api_strict.Device("device1")
+        self.adapter = adapters.Strict(self.device)
         return BASIC - {"float16"} | {"cpu", "raises", "quick"}
-
-    def from_numpy(self, array):
-        return self.xp.asarray(array, device=self.device)
 
     def to_numpy(self, array):
         return np.asarray(array.to_device(self.xp.Device("CPU_DEVICE")))
@@ -326,15 +322,9 @@ class CuPy(Foreign):
     def load(self):
         import cupy
 
-        self.xp = cupy
+        self.xp, self.adapter = cupy, adapters.CuPy()
         cupy.zeros(1)
         return BASIC | {"gpu", "marks", "quick", "strides"}
-
-    def from_numpy(self, array):
-        return self.xp.asarray(array)
-
-    def to_numpy(self, array):
-        return array.get()
 
 
 LOADERS = {
