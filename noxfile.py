@@ -53,6 +53,7 @@ ENVIRONMENTS = {
     "together": [
         *PEERS,
         *("array-api-strict", "matplotlib", "pandas", "safetensors", "xarray"),
+        *("accelerate", "flax", "peft"),
         *("mypy", "pyright[nodejs]"),
     ],
 }
@@ -192,6 +193,17 @@ def together(session):
     pytest(session, python, "tests/together", backends=backends, cover="values")
     pytest(session, python, "tests/validate", "tests/test_docs.py")
     pytest(session, python, "tests/sharded", "-n2", "--dist=loadfile", cover="values")
+    pytest(session, python, "tests/huggingface", "-n0")  # Each worker would import it all again.
+
+
+@nox.session(default=False, requires=["dist"])
+def transformers(session):
+    """The patch on every causal language model that can be made tiny, and in slow trainers."""
+    install(session, *base("torch"), "peft", "transformers", "trl")
+    install_wheel(session, session.cache_dir / "dist")
+    session.run("python", "tests/huggingface/sweep.py")
+    tests = [*files("tests/huggingface", "*"), "tests/huggingface/slow_trainers.py"]
+    pytest(session, "python", *tests, "-n0", "--full")
 
 
 @using("together")

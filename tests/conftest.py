@@ -25,7 +25,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # These need more than one backend's packages, so they run only when named on the command line.
-collect_ignore = ["gpu", "sharded", "together", "validate", "test_docs.py"]
+collect_ignore = ["gpu", "huggingface", "sharded", "together", "validate", "test_docs.py"]
 collect_ignore += ["typing"]  # for the type checkers
 BACKENDS = pytest.StashKey[list[harness.Backend]]()
 FINISHED = itertools.count(1)
