@@ -46,7 +46,7 @@ tests() {
         suite card 2 tests/gpu/test_parts.py --backend=cupy --backend=torch-cuda
     } &
     {
-        step check -m logitkit check
+        step check -m logitkit check --full
         suite check 2 tests/together/test_agreement.py --backend=numpy "${gpus[@]}"
     } &
     wait

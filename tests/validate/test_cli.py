@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import re
 import runpy
 import subprocess
 import sys
@@ -258,6 +259,29 @@ def test_check_fails_on_a_broken_install(run, monkeypatch, damage, words):
         status, out, _ = run("check", "--backend", "numpy")
     assert (status, out[:4]) == (1, "FAIL")
     assert words in out
+
+
+@pytest.mark.parametrize("path", ["triton", "cpu-avx2"])
+@pytest.mark.parametrize("full", [[], ["--full"]])
+def test_check_on_a_gpu_leaves_most_compiling_to_full(run, monkeypatch, path, full):
+    asked = set()
+
+    def audit(fn, op, backend, dtypes, gradients, sweep):
+        asked.add((lk.code_path(A) != "definitions", *dtypes, gradients, sweep))
+        return lk.validate.AuditReport(op, backend, True, {"float32": 0}, ())
+
+    monkeypatch.setattr(_check, "audit", audit)
+    monkeypatch.setattr(_check, "code_path", lambda x: re.sub("cpu-.*", path, lk.code_path(x)))
+    assert run("check", "--backend", "torch:cpu", *full)[0] == 0
+    if full or path != "triton":
+        assert {(True, "bfloat16", True, "full"), (False, "float64", True, "none")} <= asked
+    else:
+        halves = {(True, dtype, False, "none") for dtype in ("float16", "bfloat16")}
+        assert asked == {
+            (True, "float32", True, "large"),
+            (False, "float32", False, "none"),
+            *halves,
+        }
 
 
 def test_check_with_nothing_to_run(run):

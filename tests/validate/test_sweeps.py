@@ -179,3 +179,10 @@ def test_gradients_on_jax():
 
     assert finding(lk.softmax) is None
     assert "gradient is 0 for" in finding(lambda x: jax.lax.stop_gradient(lk.softmax(x))).detail
+
+
+def test_the_large_sweep_has_short_and_long_rows_of_over_a_million_entries():
+    shapes = set()
+    kernel = edited(lambda p, *shape: shapes.add(shape))
+    audit(kernel, "softmax", dtypes="float32", sweep="large").assert_ok()
+    assert sorted(width > 2**14 for rows, width in shapes if rows * width > 2**20) == [False, True]

@@ -86,6 +86,7 @@ def _parser(as_json: bool) -> argparse.ArgumentParser:
 
     add = command("check", "audit logitkit on every backend and device found", _check).add_argument
     add("--backend", action="append", help="only this one, such as numpy or torch:cuda; repeatable")
+    add("--full", action="store_true", help="every dtype and shape on a GPU and in JAX: minutes")
 
     add = command("compare", "compare the logits in two files", _compare).add_argument
     add("a", help="the reference logits: .npy, .npz or .safetensors; FILE:KEY picks one of several")
@@ -132,7 +133,7 @@ def _parser(as_json: bool) -> argparse.ArgumentParser:
 def _check(arguments: argparse.Namespace, progress: Progress) -> Report:
     # JAX would otherwise take most of a GPU before PyTorch and CuPy have had their turn.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return check_install(arguments.backend, progress)
+    return check_install(arguments.backend, arguments.full, progress)
 
 
 def _compare(arguments: argparse.Namespace, progress: Progress) -> Report:

@@ -74,7 +74,9 @@ class InstallReport(Report):
         return "\n".join(lines + details)
 
 
-def check_install(names: Iterable[str] | None, progress: Callable[[float], None]) -> InstallReport:
+def check_install(
+    names: Iterable[str] | None, full: bool, progress: Callable[[float], None]
+) -> InstallReport:
     backends, not_run = find_backends(names)
     paths: list[PathResult] = []
     raised = {}
@@ -83,7 +85,7 @@ def check_install(names: Iterable[str] | None, progress: Callable[[float], None]
             if cause := _refusal(backend):
                 not_run[backend.name] = cause
                 continue
-            for share, path in _check_backend(backend):
+            for share, path in _check_backend(backend, full):
                 paths.append(path)
                 progress((done + share) / len(backends))
         except Exception as error:  # a device that is listed may still refuse an array
@@ -110,36 +112,43 @@ def _path(backend: Adapter, dtype: str) -> str:
         return code_path(backend.asarray(np.zeros((2, 3)), dtype))
 
 
-def _check_backend(backend: Adapter) -> Iterator[tuple[float, PathResult]]:
+def _check_backend(backend: Adapter, full: bool) -> Iterator[tuple[float, PathResult]]:
     """Audit the default path, then the definitions. Yield the share done and each result."""
+    # Compiling takes nearly all of the time on a GPU and in JAX, so by default those do less.
+    quick = not full and (backend.compiles_each_shape or _path(backend, "float32") == "triton")
     settings: list[Callable[[], Any]] = [contextlib.nullcontext, portable]
     audited = set()
     for done, setting in enumerate(settings, start=1):
+        in_use = setting is settings[0]
+        left_out = (["float64"] if in_use else set(FORMATS) - {"float32"}) if quick else []
         with setting():
             served: dict[str, list[str]] = {}
-            for dtype in filter(backend.supports, FORMATS):
-                path = _path(backend, dtype)
-                if (path, dtype) not in audited:
-                    audited.add((path, dtype))
-                    served.setdefault(path, []).append(dtype)
+            for dtype in FORMATS:
+                if backend.supports(dtype) and dtype not in left_out:
+                    path = _path(backend, dtype)
+                    if (path, dtype) not in audited:
+                        audited.add((path, dtype))
+                        served.setdefault(path, []).append(dtype)
             for path, dtypes in served.items():
-                in_use = setting is settings[0]
-                audits = _audit_path(backend, path, in_use, dtypes)
+                audits = _audit_path(backend, path, in_use, dtypes, quick)
                 yield done / len(settings), PathResult(backend.name, path, in_use, dtypes, audits)
 
 
-def _audit_path(backend: Adapter, path: str, in_use: bool, dtypes: list[str]) -> list[AuditReport]:
+def _audit_path(
+    backend: Adapter, path: str, in_use: bool, dtypes: list[str], quick: bool
+) -> list[AuditReport]:
     losses = functools.partial(cross_entropy, reduction="none")
     functions: list[Any] = [softmax, log_softmax, logsumexp, losses]
-    # Only hand-written kernels have blocks and strides to get wrong.
-    sweep: Any = "none" if path in ("definitions", "xla") else "full"
-    with_gradients = dtypes if backend.differentiates else []
-    if backend.compiles_each_shape:  # a backward pass takes twice as long again to compile
-        with_gradients = [name for name in dtypes if name == "float32" and in_use]
-    groups = {True: with_gradients, False: [name for name in dtypes if name not in with_gradients]}
-    return [
-        audit(fn, op, backend.name, dtypes=group, gradients=gradients, sweep=sweep)
-        for fn, op in zip(functions, OPS, strict=True)
-        for gradients, group in groups.items()
-        if group
-    ]
+    reports = []
+    for dtype in dtypes:
+        thorough = in_use and dtype == "float32"
+        gradients = backend.differentiates and (thorough or not quick)
+        # Only hand-written kernels have tiles and strides to get wrong.
+        sweeps: list[Any] = [] if quick or path in ("definitions", "xla") else ["full"]
+        sweeps += ["large"] if path == "triton" and (thorough or not quick) else []
+        reports += [
+            audit(fn, op, backend.name, dtypes=[dtype], gradients=gradients, sweep=sweep)
+            for fn, op in zip(functions, OPS, strict=True)
+            for sweep in sweeps or ["none"]
+        ]
+    return reports

@@ -27,7 +27,7 @@ def audit(
     dtypes: Iterable[Any] = ("float32", "float64"),
     strict: bool = True,
     gradients: bool | None = None,
-    sweep: Literal["full", "short", "none"] | None = None,
+    sweep: Literal["full", "short", "large", "none"] | None = None,
 ) -> AuditReport:
     """Test an implementation on hard cases against a 50-digit reference.
 
@@ -49,6 +49,7 @@ def audit(
             unless `fn` is forward-only, which the report then says. True fails such a function.
         sweep: How many row counts, widths and places of the maximum to try, besides the hard
             cases. By default "full", but "short" on JAX, which compiles for each shape.
+            "large" is two shapes of over a million entries, where a GPU kernel may change tiles.
 
     Returns:
         The worst error, the smallest failing input and every finding.
@@ -71,7 +72,7 @@ def audit(
     if op not in OPS:
         raise ValueError(f"op is {op!r}, but it must be one of {', '.join(OPS)}")
     if sweep not in (None, *SWEEPS, "none"):
-        raise ValueError(f"sweep is {sweep!r}, but it must be 'full', 'short' or 'none'")
+        raise ValueError(f"sweep is {sweep!r}, but it must be 'full', 'short', 'large' or 'none'")
     found, absent = find_backends([backend])
     if not found:
         raise ValueError(f"backend {backend!r} cannot run here: {absent[backend]}")

@@ -14,6 +14,7 @@ class Sweep(NamedTuple):
     widths: tuple[int, ...]
     tall: tuple[tuple[int, int], ...]
     moving_maximum: tuple[tuple[int, int], ...]
+    strided: bool = True
 
 
 SWEEPS = {
@@ -28,6 +29,7 @@ SWEEPS = {
         moving_maximum=((131, 131), (17, 4099)),
     ),
     "short": Sweep((63, 64, 1024, 1025, 2**14), ((257, 17),), ((131, 131),)),
+    "large": Sweep((), ((2049, 520), (128, 16_391)), (), strided=False),
 }
 _WIDE = 2**13  # a case this wide has only two rows, to keep the reference quick
 
@@ -69,7 +71,7 @@ def sweep_cases(sweep: Sweep, layouts: Iterable[str]) -> Iterator[Case]:
         logits = mild(1, width).repeat(rows, axis=0)
         logits[np.arange(rows), np.linspace(0, width - 1, rows).astype(int)] = _SPIKE
         yield case("moving maximum", logits)
-    for layout in layouts:
+    for layout in layouts if sweep.strided else ():
         for rows, width in (3, 4), (10, 64), (3, 2051):
             repeated = layout == BROADCAST
             logits = mild(1, width).repeat(rows, axis=0) if repeated else mild(rows, width)
