@@ -14,6 +14,7 @@ from logitkit._api.planned import forget_plans
 from logitkit._backends import backend_of
 from logitkit._core.operation import TABLE
 from logitkit._definitions.filters import Filters, kept
+from logitkit._kernels import KernelFailure
 
 ROWS = 2048
 lengths = pytest.mark.parametrize("length", [7, pytest.param(300, marks=pytest.mark.large)])
@@ -66,6 +67,9 @@ SMOOTH = {
     "targets": lambda x, t, a: loss(x, t, a["soft"], a),
     "weighted_mean": lambda x, t, a: lk.cross_entropy(x, a["labels"], **every_weight(a)),
     "weighted_mean_of_targets": lambda x, t, a: lk.cross_entropy(x, a["soft"], **every_weight(a)),
+    "tempered_z_loss": lambda x, t, a: lk.cross_entropy(
+        x, a["labels"], temperature=t, **every_weight(a)
+    ),
     "logsumexp": lambda x, t, a: lk.logsumexp(x),
     "entropy": lambda x, t, a: lk.entropy(x, temperature=t, where=a["where"]),
     "mean_loss": lambda x, t, a: lk.cross_entropy(x, a["labels"], temperature=t),
@@ -150,6 +154,34 @@ def test_the_cases_above_launch_every_kernel(backend, monkeypatch):
         forget_plans()
     assert launched == set(launcher.kernels)
     assert launched <= {op.kernel for op in TABLE.values()}
+
+
+@pytest.mark.needs("torch", "default")
+@pytest.mark.parametrize("failing", ["forward", "backward"])
+@each(SMOOTH)
+def test_a_definition_stands_in_for_a_kernel_that_fails(backend, name, failing, monkeypatch):
+    """What a kernel saves must suit its gradient's definition, and the other way round."""
+    a = arrays(7, rows=16)
+    x = backend.asarray(a["x"])
+    launcher = backend_of(x).launcher({"x": x}, 1)
+    launch = launcher.launch
+
+    def fail(kernel, *rest):
+        if kernel.endswith("_grad") == (failing == "backward"):
+            raise KernelFailure
+        return launch(kernel, *rest)
+
+    def gradients():
+        forget_plans()
+        return backend.grad(lambda x, t: SMOOTH[name](x, t, a).square(), a["x"], a["t"])
+
+    expected = gradients()
+    monkeypatch.setattr(launcher, "launch", fail)
+    try:
+        for ours, right in zip(gradients(), expected, strict=True):
+            assert_close(ours, right, rtol=1e-4, atol=1e-5 * np.abs(right).max())
+    finally:
+        forget_plans()
 
 
 @each(TABLE)

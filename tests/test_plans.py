@@ -12,6 +12,7 @@ from harness import f32, normal
 
 import logitkit as lk
 from logitkit._api import planned
+from logitkit._backends import backend_of
 
 pytestmark = pytest.mark.needs("default", "strides")  # The libraries whose memory kernels read.
 
@@ -70,7 +71,8 @@ class Case:
         entries = [self.shape, self.shape[-1:]]
         makers = {
             "where": lambda: self.array(
-                self.rng.random(entries[self.kind.integers(2)]) < 0.8, bool
+                self.rng.random(entries[self.kind.integers(2)]) < 0.8,
+                self.kind.choice(["bool", "int64"]),
             ),
             "class_weight": lambda: self.array(self.spoiled(self.rng.random(self.classes), 0, -1)),
             "reduction": lambda: str(self.kind.choice(["mean", "sum", "none"])),
@@ -145,6 +147,7 @@ def outcome(backend, function, args, kwargs, leaves):
         upstream = backend.asarray(normal(*parts[0].shape)).to(parts[0].dtype)
         parts += backend.xp.autograd.grad(parts[0], leaves, upstream, materialize_grads=True)
     arrays = [backend.to_numpy(part) for part in parts]
+    seen += [a.flags.c_contiguous for a in arrays]
     return seen, [(a.dtype, a.shape, np.where(a == a, a, np.nan).tobytes()) for a in arrays]
 
 
@@ -194,6 +197,13 @@ def test_new_sizes_and_temperatures_share_one_plan(backend, misses):
         x = backend.asarray(normal(rows, 9))
         lk.cross_entropy(x, backend.asarray(np.zeros(rows, np.int64)), temperature=rows / 10)
     assert len(misses) == 1
+
+
+def test_a_flag_is_ordered_among_the_sizes(backend):
+    """k is checked against the length of the rows."""
+    arrays = [backend.asarray(normal(length)) for length in (2, 3, 4, 5)]
+    keys = [planned._key(backend_of(x), (), (x, 3), {}, ()) for x in arrays]
+    assert [keys.index(key) for key in keys] == [0, 1, 2, 2]
 
 
 def test_portable_uses_no_plan_and_makes_none(backend, misses, monkeypatch):

@@ -21,6 +21,7 @@ from .._core.types import Array, Axes, DType, Names, PerRow, Shape
 
 REAL = ("float", "integer")
 WEIGHTS = (*REAL, "bool")
+MASKS = ("bool", "integer")
 _HOST_TYPES = (np.ndarray, np.generic, list, tuple, int, float)
 _KIND_NAMES = {"bool": "booleans", "integer": "integers", "float": "floats"}
 
@@ -46,7 +47,7 @@ def accept(
     else:
         temperature = parameter(backend, x, "temperature", temperature)
     if where is not None:
-        where = as_mask(backend, x, "where", where)
+        where = as_operand(backend, x, "where", where, MASKS)
         check_broadcast("where", where.shape, x.shape)
     rows = Rows(backend, x, axis, temperature, where, True)
     return backend, rows if mask is None else without(backend, rows, mask)
@@ -68,7 +69,7 @@ def unwrapped(name: str, value: Any) -> Any:
 
 def as_mask(backend: GenericBackend, x: Any, name: str, value: Any) -> Array:
     """Booleans, from booleans or from integers in which 0 hides, such as an attention mask."""
-    mask = as_operand(backend, x, name, value, ("bool", "integer"))
+    mask = as_operand(backend, x, name, value, MASKS)
     return mask if backend.dtypes.kind(mask.dtype) == "bool" else mask != 0
 
 
@@ -83,7 +84,15 @@ def as_labels(backend: GenericBackend, x: Any, name: str, value: Any, kinds: Nam
 def without(backend: GenericBackend, rows: Rows, mask: Any) -> Rows:
     """Remove the entries that a masked array hides."""
     keep = backend.from_numpy(~mask, rows.x)
-    return rows.replace(where=keep if rows.where is None else rows.where & keep)
+    return narrowed_to(rows, keep)
+
+
+def narrowed_to(rows: Rows, keep: Array) -> Rows:
+    """Combine two masks. An operation takes one that holds integers as it is."""
+    if rows.where is None:
+        return rows.replace(where=keep)
+    xp = rows.backend.xp
+    return rows.replace(where=xp.astype(rows.where, xp.bool) & xp.astype(keep, xp.bool))
 
 
 def refuse_mask(name: str, rows: Rows) -> None:

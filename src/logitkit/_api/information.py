@@ -7,12 +7,13 @@ from .._core.alignment import one_axis
 from .._core.types import Shape
 from .._definitions import information
 from .arguments import (
+    MASKS,
     WEIGHTS,
     accept,
-    as_mask,
     as_operand,
     check_broadcast,
     is_masked,
+    narrowed_to,
     to_plain,
     without,
 )
@@ -75,9 +76,9 @@ def kl_divergence(
     q = as_operand(backend, rows.x, "q_logits", q_logits, WEIGHTS)
     shape = _common_shape(tuple(rows.x.shape), tuple(q.shape), rows.axis)
     if where is not None:
-        keep = as_mask(backend, rows.x, "where", where)
+        keep = as_operand(backend, rows.x, "where", where, MASKS)
         check_broadcast("where", keep.shape, shape)
-        rows = rows.replace(where=keep if rows.where is None else rows.where & keep)
+        rows = narrowed_to(rows, keep)
     rows = rows if mask is None else without(backend, rows, mask)
     return backend.run(information.kl_divergence, rows, q)
 

@@ -83,9 +83,11 @@ class OpCall(NamedTuple):
         return own
 
     def operand_dtype(self, name: str, backend: Backend, own: Operands) -> DType:
-        """The compute dtype. But targets or weights in the logits' own dtype stay as they are."""
-        dtype = own["x"].dtype
-        stays = self.op.records[name].range is None and own[name].dtype == dtype
+        """What `prepare` casts to. Targets or weights in the logits' own dtype are not copied."""
+        record, dtype = self.op.records[name], own["x"].dtype
+        if record.dtype == "bool":
+            return backend.xp.bool
+        stays = record.range is None and own[name].dtype == dtype
         return dtype if stays else backend.dtypes.compute(dtype)
 
     def define(self, backend: Backend, operands: Operands, raises: bool = False) -> Arrays:

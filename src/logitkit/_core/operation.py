@@ -28,7 +28,7 @@ class Operand(NamedTuple):
     """One value for each entry, row or class; a list of values for each row; one value for the
     whole call; or a flag, which stays a Python integer or boolean even under tracing."""
     dtype: Literal["float", "real", "index", "int32", "bool"] = "float"
-    """A `"real"` operand arrives as the user gave it, as floats, integers or booleans."""
+    """A `"real"` or `"bool"` operand arrives in the user's dtype, which may be an integer one."""
     range: Range | None = None
     """For a `"real"` operand. A value outside it makes its rows NaN."""
     fill: float = 0.0
@@ -157,7 +157,7 @@ class Operation:
         self.records |= records
         own = [(n, self.records[n]) for n in (*_OF_ROWS, *self.operands) if n in self.records]
         self.flags: Names = tuple(name for name, record in own if record.extent == "flag")
-        self.as_given = [(name, record) for name, record in own if record.dtype == "real"]
+        self.as_given = [(name, record) for name, record in own if record.dtype in ("real", "bool")]
         """The operands that `OpCall.prepare` casts and checks."""
 
     def __repr__(self) -> str:
