@@ -86,6 +86,7 @@ TABLE = [
         | {"ignore_index": IGNORE, "reduction": "sum"},
         {"name": "probabilities", "arguments": (i.LOGITS, i.PROBABILITIES)},
         CLASS_WEIGHT,
+        {"arguments": (i.LOGITS, i.SOME_LABELS), "ignore_index": IGNORE} | CLASS_WEIGHT,
         SAMPLE_WEIGHT,
         SMOOTHING,
         CLASS_WEIGHT | SMOOTHING,

@@ -60,6 +60,7 @@ NAMED = {
     "window": "512x49x49",
     "short": "384x64x64",
     "segmentation": "8x21x128x128@1",
+    "foreground": "8x2x256x256@1",
     "columns": "50257x128@0",
     "row": f"1x{VOCABULARY}",
     "large": "256x50257",

@@ -54,6 +54,8 @@ def is_quick(cell):
         return name in ROW_FUNCTIONS and cell.shape == long and cell.interface in ("torch", "jax")
     if cell.shape == usual:
         return main or name in (ROW_FUNCTIONS[:2] if cell.interface == "compile" else ROW_FUNCTIONS)
+    if cell.shape == Shape.parse("foreground"):
+        return name == "cross_entropy:ignore_index+class_weight" and cell.interface == "torch"
     if cell.shape in (tiny, long):
         return main and name in [*ROW_FUNCTIONS, "sample"]
     return name == "softmax" and cell.interface in ("numpy", "torch")

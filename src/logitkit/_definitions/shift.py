@@ -20,8 +20,9 @@ _NEGLIGIBLE = -(2.0**15)
 
 def live_logits(rows: Rows) -> Array:
     """The logits in the compute dtype, with -inf under the mask."""
-    x = cast(rows.backend, rows.x, rows.backend.dtypes.compute(rows.x.dtype))
-    return x if rows.where is None else rows.backend.xp.where(rows.where, x, -inf)
+    backend, xp = rows.backend, rows.backend.xp
+    x = cast(backend, rows.x, backend.dtypes.compute(rows.x.dtype))
+    return x if rows.where is None else xp.where(cast(backend, rows.where, xp.bool), x, -inf)
 
 
 def split_temperature(rows: Rows) -> tuple[Array, Array]:

@@ -34,14 +34,17 @@ OUTLINE Vec<T> fold_as_along(const CompensatedSum<T>* totals) {
   return values[0];
 }
 
+template <class T>
+OUTLINE Vec<T> sum_as_along(const Vec<T>* terms, int size) {
+  CompensatedSum<T> totals[lanes<T>];
+  add_as_along<T>(totals, true, terms, size);
+  return fold_as_along<T>(totals);
+}
+
 // The sum of a row that fits a tile.
 template <class T>
-OUTLINE Vec<T> sum_of_tile(const Vec<T>* terms, int size) {
-  if (size > short_row) {
-    CompensatedSum<T> totals[lanes<T>];
-    add_as_along<T>(totals, true, terms, size);
-    return fold_as_along<T>(totals);
-  }
+INLINE Vec<T> sum_of_tile(const Vec<T>* terms, int size) {
+  if (size > short_row) return sum_as_along<T>(terms, size);
   CompensatedSum<T> total = {};
   for (int i = 0; i < size; i++) total.add(terms[i]);
   return total.value();
@@ -58,13 +61,19 @@ struct TiledEntries {
       : rows(rows), length(int(length)), count(count) {}
   INLINE TiledEntries(Operand rows, int64_t length, int count, const Operand* where)
       : TiledEntries(rows, length, count) {
-    read_tile<T>(tile, rows, where, this->length, count);
+    if (where || !side_by_side()) read_tile<T>(tile, rows, where, this->length, count);
+    else
+      for (int i = 0; i < length; i++) tile[i] = load<T, T>(rows.data + i * rows.step, count);
   }
   TiledEntries(const TiledEntries&) = delete;
 
   INLINE Vec<T> operator()(At at) const { return tile[at.index]; }
   INLINE void write(At at, Vec<T> values) const { tile[at.index] = values; }
-  INLINE void flush() const { write_tile<T>(tile, rows, length, count); }
+  INLINE void flush() const {
+    if (length > 4 || !side_by_side()) return write_tile<T>(tile, rows, length, count);
+    for (int i = 0; i < length; i++) store<T, T>(rows.data + i * rows.step, tile[i], count);
+  }
+  INLINE bool side_by_side() const { return Rows<T, false>::is_adjacent(rows); }
 
   // Lets memory deliver the next rows, whether they lie beside these or after them.
   INLINE void prefetch(At at) const {
@@ -158,10 +167,7 @@ struct Across : Rows<T, false> {
     return {operand, length, count, nullptr};
   }
 
-  template <class OfRow>
-  INLINE Index index_of_each_row(OfRow of_row) const {
-    return this->template of_each_row<MaskLane<T>>(of_row);
-  }
+  INLINE Index index_of(Mask<T> indices) const { return indices; }
   INLINE Mask<T> is_at(Index index, At at) const { return index == int(at.index); }
 
   INLINE bool can_keep() const { return this->has(Output) && (tiled || output_is_wide()); }

@@ -129,7 +129,7 @@ struct Along : Rows<T, true> {
   }
 
   INLINE At at(int64_t index) const { return {index, int(lesser<int64_t>(width, length - index))}; }
-  template <class OfRow> INLINE Index index_of_each_row(OfRow of_row) const { return of_row(0); }
+  INLINE Index index_of(Mask<T> indices) const { return indices[0]; }
   INLINE Mask<T> is_at(Index index, At at) const {
     return lane_numbers<T>() == T(index - at.index);
   }

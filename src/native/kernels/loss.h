@@ -5,11 +5,11 @@
 // For probability targets, target_log_prob replaces c[label] log_prob.
 #pragma once
 
+#include "kernels/labels.h"
 #include "kernels/totals.h"
 
 namespace {
 
-SLOT(Labels, "labels", row, integers, operand);
 SLOT(ClassWeight, "class_weight", classes, reals, operand);
 SLOT(SampleWeight, "sample_weight", row, reals, operand);
 SLOT(LabelSmoothing, "label_smoothing", row, reals, operand);
@@ -26,9 +26,9 @@ struct LossWeights {
   Vec<T> sample, of_class, smoothing, z_loss;
 
   template <class Rows>
-  INLINE explicit LossWeights(const Rows& rows)
+  INLINE LossWeights(const Rows& rows, const RowLabels<T>& labels)
       : sample(rows.has(SampleWeight) ? rows.get(SampleWeight) : splat(T(1))),
-        of_class(rows.has(ClassWeight) && rows.has(Labels) ? at_labels(rows.base()) : splat(T(1))),
+        of_class(rows.has(ClassWeight) && rows.has(Labels) ? at_labels(rows, labels) : splat(T(1))),
         smoothing(rows.get(LabelSmoothing)),
         z_loss(rows.get(ZLoss)) {}
 
@@ -37,13 +37,15 @@ struct LossWeights {
  private:
   // A label that is no class takes the first weight. Its row is skipped or NaN.
   template <class Rows>
-  static OUTLINE Vec<T> at_labels(const Rows rows) {
-    return rows.of_each_row([&](int lane) LAMBDA {
-      int64_t label = rows.integer(Labels, 0, lane);
-      int64_t index = uint64_t(label) < uint64_t(rows.length) ? label : 0;
-      return read_as<T>(rows.run.operands[ClassWeight].type,
-                        rows.address(ClassWeight, index, lane));
-    });
+  static INLINE Vec<T> at_labels(const Rows& rows, const RowLabels<T>& labels) {
+    Type type = rows.run.operands[ClassWeight].type;
+    auto weight = [&](int64_t index)
+                      LAMBDA { return read_as<T>(type, rows.address(ClassWeight, index)); };
+    if (labels.is_short(rows))
+      return labels.select(
+          rows.length, [&](int i) LAMBDA { return splat(weight(i)); }, splat(weight(0)));
+    return rows.of_each_row([&](int lane)
+                                LAMBDA { return weight(greater<int64_t>(labels.index[lane], 0)); });
   }
 };
 
@@ -70,11 +72,12 @@ struct LossTerms {
 
 // Writes each row's loss, or adds it to the tally.
 template <class Rows, class T>
-INLINE void put_losses(const Rows& rows, LossTerms<T> terms, Mask<T> skipped) {
+INLINE void put_losses(const Rows& rows, const RowLabels<T>& labels, LossTerms<T> terms,
+                       Mask<T> skipped) {
   Vec<T> one = splat(T(1)), weight = skipped ? 0 : one, row_weight = one;
   Vec<T> loss = 0 - terms.log_prob, z_loss = {};
   if (rows.template has_any<SampleWeight, ClassWeight, LabelSmoothing, ZLoss>()) {
-    LossWeights<T> weights(rows);
+    LossWeights<T> weights(rows, labels);
     // 0 * inf is 0.
     auto times = [](Vec<T> factor, Vec<T> term)
                      LAMBDA { return (factor == 0) & (term == term) ? 0 : factor * term; };

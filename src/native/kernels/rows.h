@@ -90,17 +90,23 @@ struct Rows {
     for (int lane = 0; lane < count; lane++) values[lane] = of_row(lane);
     return read<Vec<E>>(reinterpret_cast<char*>(values));
   }
+  // Whether the rows' values make one vector as they lie.
+  static INLINE bool is_adjacent(const Operand& operand) {
+    return operand.type == type_of<T> && operand.row_step == sizeof(T);
+  }
   // A per-row float, or 0 if it is absent.
   INLINE Vec<T> get(Slot slot, int64_t index = 0) const {
     if (!has(slot)) return Vec<T>{};
     const Operand& operand = run.operands[slot];
     if (OneRow || operand.row_step == 0)
       return splat(read_as<T>(operand.type, address(slot, index)));
+    if (is_adjacent(operand)) return load<T, T>(address(slot, index), count);
     return gather<T>(operand.type, address(slot, index), operand.row_step, count);
   }
   INLINE void put(Slot slot, Vec<T> values, int64_t index = 0) const {
     if (!has(slot) || !settled()) return;
     if constexpr (OneRow) write_bytes(address(slot, index), T(values[0]), sizeof(T));
+    else if (is_adjacent(run.operands[slot])) store<T, T>(address(slot, index), values, count);
     else scatter<T>(type_of<T>, address(slot, index), run.operands[slot].row_step, values, count);
   }
   INLINE Vec<T> scale() const {

@@ -55,9 +55,14 @@ struct WeightStats {
 struct Score {
   template <class Rows, class T = typename Rows::Real>
   static INLINE void apply(const Rows& rows) {
-    Labelled<T> labels(rows);
-    if (labels.all_skipped) return put_skipped(rows);
-    Mask<T> skipped = labels.skipped;
+    RowLabels<T> labels(rows);
+    Mask<T> skipped = labels.ignored;
+    if (is_loss(rows) && rows.template has_any<SampleWeight, Where>())
+      skipped |= weightless_rows(rows.base());
+    Mask<T> active = ~skipped & (lane_numbers<T>() < T(rows.count));
+    if (!any<T>(active)) return put_skipped(rows);
+    if (RARELY(any<T>(active & (labels.index < 0)) && rows.has(Labels))) rows.suspect();
+    Vec<T> label_x = rows.has(Labels) ? (skipped ? 0 : labels.logit(rows)) : Vec<T>{};
 
     auto top = rows.argmax(rows.x);
     Exp<T> exp(top.value, rows.scale());
@@ -73,11 +78,11 @@ struct Score {
     } else {
       others = sum_of_others<Unroll::always>(rows, rows.x, exp, top.index);
     }
-    others = labels.logit == labels.logit ? others : labels.logit;
+    others = label_x == label_x ? others : label_x;
     auto row = SumExp<T>::of(top.value, others, exp.unit);
     Vec<T> log_total = log1p_of<T>(row.sum_exp_m1);
 
-    Vec<T> z = rows.has(Labels) ? exp.shift(labels.logit) : Vec<T>{};
+    Vec<T> z = rows.has(Labels) ? exp.shift(label_x) : Vec<T>{};
     LossTerms<T> terms = {z - log_total, {}, row.row_max + log_total, splat(T(1))};
     if (rows.has(Targets)) skipped = score_targets(rows, exp.shift, row, log_total, skipped, terms);
     if (rows.template has_any<MeanLogProb, MeanStats, LabelSmoothing>())
@@ -103,7 +108,7 @@ struct Score {
     }
     if (is_loss(rows) && rows.settled()) {
       terms.log_prob = skipped ? 0 : terms.log_prob;
-      put_losses(rows, terms, skipped);
+      put_losses(rows, labels, terms, skipped);
     }
   }
 
@@ -112,39 +117,6 @@ struct Score {
   static INLINE bool is_loss(const Rows& rows) {
     return rows.template has_any<Loss, Losses>();
   }
-
-  template <class T>
-  struct Labelled {
-    Vec<T> logit = {};  // NaN for a label that is no class.
-    Mask<T> skipped = {};
-    bool all_skipped = false;
-
-    template <class Rows>
-    INLINE explicit Labelled(const Rows& rows) {
-      bool some = false;
-      if (rows.has(Labels)) some = read_labels(rows);
-      if (is_loss(rows) && rows.template has_any<SampleWeight, Where>())
-        skipped |= weightless_rows(rows.base()), some = true;
-      if (some) all_skipped = !any<T>(~skipped & (lane_numbers<T>() < T(rows.count)));
-    }
-
-    // Returns whether any is `ignore_index`.
-    template <class Rows>
-    INLINE bool read_labels(const Rows& rows) {
-      int64_t ignore_index = rows.integer(IgnoreIndex, 0);
-      bool may_ignore = rows.has(IgnoreIndex), some = false;
-      logit = rows.of_each_row([&](int lane) LAMBDA {
-        int64_t label = rows.integer(Labels, 0, lane);
-        if (may_ignore && label == ignore_index) return some = true, T(0);
-        if (RARELY(uint64_t(label) >= uint64_t(rows.length)))
-          return rows.suspect(), not_a_number<T>;
-        return rows.logit(lane, label);
-      });
-      auto flag = [&](int lane) LAMBDA { return T(rows.integer(Labels, 0, lane) == ignore_index); };
-      if (some) skipped = rows.of_each_row(flag) != 0;
-      return some;
-    }
-  };
 
   // For rows that are all skipped, whose logits are then not read.
   template <class Rows, class T = typename Rows::Real>

@@ -18,7 +18,7 @@ struct Upstream {
   Vec<T> untempered = {};  // In place of `logsumexp`, for a z-loss beside a temperature.
 
   template <class Rows>
-  INLINE Upstream(const Rows& rows, const SumExp<T>& row) {
+  INLINE Upstream(const Rows& rows, const RowLabels<T>& labels, const SumExp<T>& row) {
     if (!rows.template has_any<GradLoss, GradLosses>()) {
       label = rows.get(GradLogProb), logsumexp = rows.get(GradLogSumExp);
       mean = rows.get(GradMeanLogProb), target = rows.get(GradTargetLogProb);
@@ -29,7 +29,7 @@ struct Upstream {
     Vec<T> of_target = factor(Factor);
     logsumexp = mean = Vec<T>{};
     if (rows.template has_any<SampleWeight, ClassWeight, LabelSmoothing, ZLoss>()) {
-      LossWeights<T> weights(rows);
+      LossWeights<T> weights(rows, labels);
       Vec<T> scale = weights.sample * factor(Factor);
       of_target = weights.of_target() * scale, mean = -g * (weights.smoothing * scale);
       if (rows.has(ZLoss)) {
@@ -74,6 +74,7 @@ struct ScoreGrad {
  private:
   template <class T>
   struct Saved : SavedRow<T> {
+    RowLabels<T> labels;
     Upstream<T> g;
     Vec<T> label_z;
     WeightStats<T> mean;
@@ -81,7 +82,8 @@ struct ScoreGrad {
     template <class Rows>
     INLINE explicit Saved(const Rows& rows)
         : SavedRow<T>(rows),
-          g(rows, this->row),
+          labels(rows),
+          g(rows, labels, this->row),
           label_z(rows.get(Stats, z_at_label)),
           mean(WeightStats<T>::scaled(rows, MeanStats, g.mean, this->exp.shift.saturated())) {
       g.label = this->exp.shift.saturated() | (label_z == -infinity<T>) ? 0 : g.label;
@@ -101,24 +103,12 @@ struct ScoreGrad {
     });
   }
 
-  // -1 if the label is not among these entries.
-  template <class Rows>
-  static INLINE int64_t label_within(const Rows& rows, int lane, Span span) {
-    int64_t label = rows.integer(Labels, -1, lane);
-    return span.start <= label && label < span.stop ? label : -1;
-  }
-
   // The usual loss. Every entry but the label's is one multiple of p plus one constant.
   template <class Rows, class T>
   static INLINE void with_even_weights(const Rows& rows, const Saved<T>& saved) {
     const Exp<T>& exp = saved.exp;
     Span span = rows.next_span();
-    int64_t labels[lanes<T>];
-    Vec<T> label_x = rows.of_each_row([&](int lane) LAMBDA {
-      labels[lane] = label_within(rows, lane, span);
-      return labels[lane] < 0 ? T(0) : rows.logit(lane, labels[lane]);
-    });
-
+    Vec<T> label_x = saved.labels.logit(rows);
     Vec<T> even = saved.mean.share, slope = saved.slope;
     Vec<T> g_total = saved.g.logsumexp - (even == 0 ? 0 : saved.g.mean);
     Vec<T> per_exp = (g_total - saved.g.label) * saved.p_top / exp.unit;
@@ -126,6 +116,17 @@ struct ScoreGrad {
     Mask<T> early = (per_exp * slope * 0 == 0) & (even * slope * 0 == 0);
     Vec<T> late = early ? 1 : slope, factor = per_exp * (early ? slope : 1);
     Vec<T> constant = even * (early ? slope : 1);
+
+    Vec<T> p = exp(label_x) / exp.unit * saved.p_top;
+    Vec<T> one_minus_p = saved.label_z == 0 ? saved.row.sum_exp_m1 * saved.p_top : 1 - p;
+    Vec<T> at_label =
+        saved.unless_dead(label_x, (saved.g.label * one_minus_p + g_total * p + even) * slope);
+    if (saved.labels.is_short(rows)) {
+      return rows.fill(GradX, [&](At at) LAMBDA {
+        Vec<T> x = rows.x(at), others = saved.unless_dead(x, fma(exp(x), factor, constant) * late);
+        return saved.labels.index == int(at.index) ? at_label : others;
+      });
+    }
     if (any<T>((saved.ceiling < 0) | (even != 0) | ~early)) {
       auto gradient = [&](At at) LAMBDA {
         Vec<T> x = rows.x(at);
@@ -136,13 +137,10 @@ struct ScoreGrad {
       auto gradient = [&](At at) LAMBDA { return fma(exp(rows.x(at)), factor, Vec<T>{}); };
       rows.template fill<Unroll::always>(GradX, gradient, exp.rare());
     }
-
-    Vec<T> p = exp(label_x) / exp.unit * saved.p_top;
-    Vec<T> one_minus_p = saved.label_z == 0 ? saved.row.sum_exp_m1 * saved.p_top : 1 - p;
-    Vec<T> at_label =
-        saved.unless_dead(label_x, (saved.g.label * one_minus_p + g_total * p + even) * slope);
     for (int lane = 0; lane < rows.count; lane++) {
-      if (labels[lane] >= 0) rows.overwrite(GradX, lane, labels[lane], at_label[lane]);
+      int64_t label = saved.labels.index[lane];
+      if (span.start <= label && label < span.stop)
+        rows.overwrite(GradX, lane, label, at_label[lane]);
     }
   }
 
@@ -153,8 +151,7 @@ struct ScoreGrad {
     const Exp<T>& exp = saved.exp;
     Mask<T> saturated = exp.shift.saturated();
     auto targets = rows.input(Targets), class_weight = rows.input(ClassWeight, 1);
-    auto label = rows.index_of_each_row(
-        [&](int lane) LAMBDA { return label_within(rows, lane, {0, rows.length}); });
+    auto label = rows.index_of(saved.labels.index);
     auto target = WeightStats<T>::scaled(rows, TargetStats, saved.g.target, saturated);
     Vec<T> g_entropy = saturated ? 0 : rows.get(GradEntropy), mean_z = rows.get(MeanShifted);
 

@@ -13,9 +13,16 @@ SLOT(GradLoss, "grad_loss", call, reals, operand);
 // The sum of the rows in hand. Doubles hold any product of two floats.
 template <class T>
 INLINE double sum_of_rows(Vec<T> values, Vec<T> weights, int count) {
-  double sum = 0;
-  for (int lane = 0; lane < count; lane++) sum += double(values[lane]) * double(weights[lane]);
-  return sum;
+  if (same<T, double> || count < lanes<T>) {
+    double sum = 0;
+    for (int lane = 0; lane < count; lane++) sum += double(values[lane]) * double(weights[lane]);
+    return sum;
+  }
+  using Wide = Lanes<double, T>;
+  Wide products = __builtin_convertvector(values, Wide) * __builtin_convertvector(weights, Wide);
+  Doubles halves[sizeof(Wide) / sizeof(Doubles)];
+  memcpy(halves, &products, sizeof products);
+  return sum_of_lanes(halves[0] + halves[sizeof(Wide) / sizeof(Doubles) - 1])[0];
 }
 
 // What a sum is multiplied by: 1, or for a mean 1 / total weight. With no weight at all it is 0,
