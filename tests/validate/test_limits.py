@@ -124,9 +124,10 @@ def test_a_guess_never_passes_a_row_that_moved_a_tenth_of_its_mass():
     a = 3 * normal(256, 500) - 70
     a[7, :2] = -50
     b = a.copy()
-    b[7, 0] += 0.75
+    b[7, 0] += 0.5
     report = compare(a, bfloat16(b))
     assert (report.ok, report.differs) == (False, False)
+    assert "moved 12% of its mass" in report.unproven
     assert "pass a baseline" in report.unproven
     compare(a, bfloat16(b), max_tv=0.3).assert_ok()
     compare(a, bfloat16(b), baseline=bfloat16(a)).assert_ok()
@@ -171,3 +172,29 @@ def test_a_quantised_model_is_judged_by_kl_and_top1_alone():
     assert compare(*(np.r_[x, 0 * x[:50]] for x in (a, b)), min_top1=share + 0.01).differs
     b[3, a[3].argmin()] = -np.inf
     assert failing(compare(a, b, min_top1=0)) == ["mask_mismatches"]
+
+
+def test_noise_in_a_is_no_scale():
+    exact, noise = normal(20_000, 10), 0.15 * normal(20_000, 10, seed=1)
+    report = compare(exact + noise, exact, baseline=exact + noise + noise[::-1])
+    assert (report.ok, round(report.scale, 2)) == (True, -0.02)
+
+
+def test_a_scale_that_the_baseline_or_one_rounding_explains_passes():
+    a = normal(4096, 10)
+    compare(a, 1.02 * a, baseline=1.01 * a).assert_ok()
+    compare(a, bfloat16(a * (1 + 2**-8))).assert_ok()
+
+
+def test_a_mask_of_minus_1000_hides_no_scale():
+    a = normal(512, 50) + 4
+    b = 1.04 * a
+    a[:, 40:] = b[:, 40:] = -1000
+    assert failing(compare(a, bfloat16(b))) == ["scale"]
+
+
+def test_a_small_baseline_with_no_large_error_fails_no_correct_run():
+    a, even = normal(6, 8), np.resize([0.01, -0.01], (6, 8))
+    b = a + even
+    b[2, 3] += 0.07
+    assert "max_centred" not in failing(compare(a, b, baseline=a + even))
