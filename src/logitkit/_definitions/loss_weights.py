@@ -56,7 +56,7 @@ class Totals(NamedTuple):
 def option_operands(rows: Rows, options: LossOptions) -> Operands:
     """The options that are given, lined up with the rows."""
     operands = {}
-    for name, value in zip(OPTIONS, options[2:], strict=True):
+    for name, value in zip(OPTIONS, tuple(options)[2:], strict=True):
         if value is not None:
             if options.reduction == "mean" and name in ("class_weight", "sample_weight"):
                 value = kept_above_zero(rows, value)
