@@ -132,7 +132,7 @@ def test_one_instance_changes_until_it_is_unpatched():
     assert other(**tiny.batch()).logits is not None
     assert unpatch(unpatch(model)) is model
     assert vars(model) == attributes
-    assert "forward" not in vars(model.lm_head)
+    assert type(model.lm_head) is torch.nn.Linear
 
 
 def test_unpatch_keeps_other_wrappers_of_forward():
@@ -197,7 +197,7 @@ def test_an_interrupted_step_leaves_the_model_as_it_was():
     model.model.register_forward_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         model(**tiny.batch())
-    assert "forward" not in vars(model.lm_head)
+    assert type(model.lm_head) is torch.nn.Linear
 
 
 @pytest.mark.parametrize(

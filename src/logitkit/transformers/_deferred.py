@@ -19,29 +19,23 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ._head import LinearHead
-from ._internals import in_autograd_function
+from ._internals import in_autograd_function, pytree
 
 Function = Callable[..., Any]
 
 
 class Deferral:
-    """What happens to the logits in one forward pass. It stands in for the output layer's forward.
+    """What happens to the logits in one forward pass.
 
     Args:
-        forward: The output layer's own.
-        classes: The layer's width. Inside it, only products of this width are deferred.
-        copy: Whether to copy the layer's tensors, because FSDP may free them when it returns.
+        classes: The output layer's width. Inside it, only products of this width are deferred.
+        copy: Whether to copy the layer's tensors, because FSDP may free them before they are used.
     """
 
-    def __init__(self, forward: Function, classes: int, copy: bool) -> None:
-        self.forward, self.classes, self.copy = forward, classes, copy
-        self.grad_enabled = torch.is_grad_enabled()
+    def __init__(self, classes: int, copy: bool) -> None:
+        self.classes, self.copy, self.grad_enabled = classes, copy, torch.is_grad_enabled()
         self.deferred = self.fused = False
         self.built_for: str | None = None  # the first operation that needed real logits
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _DeferLinear(self):
-            return self.forward(*args, **kwargs)
 
     def can_defer(self) -> bool:
         # Real logits may have been changed in place, and a deferred step forgets `no_grad`.
@@ -58,6 +52,20 @@ class Deferral:
         self.deferred = True
         step = Step(_linear_without_autocast, (hidden, weight, bias), {}, self)
         return DeferredLogits(LinearHead(hidden, weight, bias), like, step, step.args)
+
+
+class DeferringLayer:
+    """Stands in for a model's output layer during one forward pass."""
+
+    def __init__(self, layer: nn.Module, deferral: Deferral) -> None:
+        self.layer, self.deferral = layer, deferral
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _DeferLinear(self.deferral):
+            return self.layer(*args, **kwargs)
 
 
 class _DeferLinear(TorchFunctionMode):
@@ -86,6 +94,7 @@ class Step:
         self.result: Tensor | None = None
 
 
+@pytree
 @dataclass(eq=False)
 class DeferredLogits:
     """Acts as a tensor of logits.
@@ -136,9 +145,6 @@ class DeferredLogits:
         cls, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return _apply(func.__name__, func, args, kwargs or {})
-
-
-torch.export.register_dataclass(DeferredLogits)  # See LinearHead.
 
 
 def _method(name: str) -> Function:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import linear_cross_entropy, linear_kl_divergence, linear_log_prob
+from ._internals import pytree
 
 
+@pytree
 @dataclass(eq=False)
 class LinearHead:
     """What a model's logits are made of. `head_of` returns one.
@@ -56,7 +57,3 @@ class LinearHead:
 
     def _options(self) -> dict[str, Any]:
         return {"bias": self.bias, "logit_scale": self.logit_scale, "softcap": self.softcap}
-
-
-# FSDP2 and DDP look for the tensors in a module's output. Older versions look only in pytrees.
-torch.export.register_dataclass(LinearHead)

@@ -1,9 +1,28 @@
 """The private names of PyTorch that the patch needs."""
 
+import dataclasses
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._pytree import register_pytree_node
+
+T = TypeVar("T")
+
+
+def pytree(cls: type[T]) -> type[T]:
+    """Let FSDP2 find the tensors in a dataclass that a module returns. Old versions need this."""
+    names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    register_pytree_node(
+        cls, lambda value: ([getattr(value, n) for n in names], None), lambda parts, _: cls(*parts)
+    )
+    return cls
+
+
+def set_child(parent: nn.Module, name: str, child: Any) -> None:
+    """`setattr`, for a child that need not be a module."""
+    parent._modules[name] = child
 
 
 def is_sharded(module: nn.Module) -> bool:

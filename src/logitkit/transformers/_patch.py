@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from . import _internals
-from ._deferred import Deferral, DeferredLogits, Function
+from ._deferred import Deferral, DeferredLogits, DeferringLayer, Function
 from ._head import LinearHead
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -82,6 +82,9 @@ class PatchedForward:
         self.replaces_attribute = "forward" in vars(model)
         names = list(inspect.signature(forward).parameters)
         self.labels_at = names.index("labels") if "labels" in names else None
+        # The output layer is known by its path, since PEFT or a resize may replace it.
+        layer = model.get_output_embeddings()
+        self.path = next((path for path, part in model.named_modules() if part is layer), "")
         self.on_replica = _internals.OnReplica(model, self._patch_replica)
 
     def _patch_replica(self, replica: Any) -> None:
@@ -92,7 +95,9 @@ class PatchedForward:
         self.active = False  # If Accelerate has wrapped this object since, it has to stay.
         self.on_replica.remove()
         if self.model.forward is self:
-            _restore_forward(self.model, self.__wrapped__, self.replaces_attribute)
+            del self.model.forward
+            if self.replaces_attribute:
+                self.model.forward = self.__wrapped__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.pop(_WANT_HEAD, False):
@@ -104,15 +109,17 @@ class PatchedForward:
         return self.__wrapped__(*args, **kwargs)
 
     def _with_loss(self, args: Any, kwargs: Any) -> Any:
-        layer = self.model.get_output_embeddings()
-        cause = _obstacle_in(layer)
+        cause = self._obstacle()
         if cause is None and self.model.loss_function is not ForCausalLMLoss:
             cause = "it has a loss_function of its own"
         if cause is not None:
             self._warn(cause)
             return self.__wrapped__(*args, **kwargs)
 
-        output, deferral = self._run(layer, _in_own_fsdp_unit(self.model, layer), args, kwargs)
+        # The loss is taken inside the model's forward. Only an inner unit frees the weight sooner.
+        branch = self.model.get_submodule(self.path.partition(".")[0])
+        copy = any(_internals.is_fsdp_unit(module) for module in branch.modules())
+        output, deferral = self._run(copy, args, kwargs)
         cause = _obstacle_after(deferral)
         if cause is None and not deferral.fused:
             cause = "it does not take the cross-entropy of its logits"
@@ -122,24 +129,37 @@ class PatchedForward:
         return _replace_logits(output, lambda logits: logits.build("output"))
 
     def _with_head(self, args: Any, kwargs: Any) -> Any:
-        layer = self.model.get_output_embeddings()
-        cause = _obstacle_in(layer)
+        cause = self._obstacle()
         if cause is None:
-            output, deferral = self._run(layer, _internals.is_sharded(layer), args, kwargs)
+            copy = _internals.is_sharded(self.model.get_submodule(self.path))
+            output, deferral = self._run(copy, args, kwargs)
             cause = _obstacle_after(deferral)
             if cause is None and isinstance(output.get("logits"), DeferredLogits):
                 return _replace_logits(output, lambda logits: logits.head)
         cause = cause or "its output has other logits than its output layer's"
         raise ValueError(f"{type(self.model).__name__} has no linear head to take: {cause}")
 
-    def _run(self, layer: Any, copy: bool, args: Any, kwargs: Any) -> tuple[Any, Deferral]:
-        """The layer is looked up and wrapped for each call, since PEFT or a resize replaces it."""
-        forward, is_attribute = layer.forward, "forward" in vars(layer)
-        layer.forward = deferral = Deferral(forward, layer.weight.shape[0], copy)
+    def _obstacle(self) -> str | None:
+        """Why the logits cannot be deferred, if that shows before the model runs."""
+        if not self.path:
+            return "it has no output layer"
+        layer = self.model.get_submodule(self.path)
+        weight = getattr(layer, "weight", None)
+        if not isinstance(weight, Tensor) or not weight.is_floating_point() or weight.itemsize == 1:
+            return "its output layer is quantised, or has no weight"
+        if any(_internals.has_output_hooks(module) for module in layer.modules()):
+            return "its output layer has hooks, which expect real logits"
+        return None
+
+    def _run(self, copy: bool, args: Any, kwargs: Any) -> tuple[Any, Deferral]:
+        above, _, name = self.path.rpartition(".")
+        parent, layer = self.model.get_submodule(above), self.model.get_submodule(self.path)
+        deferral = Deferral(layer.weight.shape[0], copy)
+        _internals.set_child(parent, name, DeferringLayer(layer, deferral))
         try:
             return self.__wrapped__(*args, **kwargs), deferral
         finally:
-            _restore_forward(layer, forward, is_attribute)
+            _internals.set_child(parent, name, layer)
 
     @torch.compiler.assume_constant_result  # It warns while tracing, with no graph break.
     def _warn(self, cause: str) -> None:
@@ -147,33 +167,6 @@ class PatchedForward:
             self.warned.add(cause)
             name = type(self.model).__name__
             warnings.warn(f"logitkit leaves {name} its own loss: {cause}", stacklevel=2)
-
-
-def _restore_forward(module: Any, forward: Function, is_attribute: bool) -> None:
-    if is_attribute:
-        module.forward = forward
-    else:
-        del vars(module)["forward"]  # torch.compile would replay `del module.forward`, and fail.
-
-
-def _in_own_fsdp_unit(model: Any, layer: nn.Module) -> bool:
-    """Whether FSDP may free the layer's weight before the model's forward reaches the loss."""
-    if not _internals.is_sharded(layer):
-        return False
-    head_parts = [child for child in model.children() if child is not model.base_model]
-    return any(_internals.is_fsdp_unit(module) for part in head_parts for module in part.modules())
-
-
-def _obstacle_in(layer: Any) -> str | None:
-    """Why this output layer's logits cannot be deferred, if that shows before it runs."""
-    if layer is None:
-        return "it has no output layer"
-    weight = getattr(layer, "weight", None)
-    if not isinstance(weight, Tensor) or not weight.is_floating_point() or weight.itemsize == 1:
-        return f"its output layer, a {type(layer).__name__}, is quantised or has no float weight"
-    if any(_internals.has_output_hooks(module) for module in layer.modules()):
-        return "its output layer has hooks, which expect real logits"
-    return None
 
 
 def _obstacle_after(deferral: Deferral) -> str | None:
