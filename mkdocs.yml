@@ -9,6 +9,7 @@ nav:
   - Generation: generation.md
   - Training language models: training.md
   - Classifiers: classifiers.md
+  - Attention, segmentation and routers: recipes.md
   - From PyTorch: pytorch.md
   - From JAX: jax.md
   - From SciPy: scipy.md
