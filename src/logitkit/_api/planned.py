@@ -84,7 +84,7 @@ def _key(backend: GenericBackend, context: Any, values: Any, kwargs: Any, counte
             kind = (float, value < 0, value < 1) if inside and value != 1 else (float, value)
         elif kind is int:
             # A keyword's `place` is that of its name in the key.
-            if not (place > 0 and key[place] in counters and 1 < value < 2**63):
+            if not (place > 0 and key[place] in counters and 1 < value < 2**64):
                 kind = value
                 sizes.append(value)
         elif kind in _BY_VALUE or isinstance(value, backend.dtype_types):
