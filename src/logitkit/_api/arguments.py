@@ -145,7 +145,7 @@ def as_operand(
 ) -> Array:
     """Return a secondary argument as an array of the logits' library and device.
 
-    With `nonzero`, a float from the host that is above 0 stays so if the library narrows it.
+    With `nonzero`, a tiny positive float64 is raised so that it does not become 0 in float32.
     """
     value = unwrapped(name, value)
     owner = backend_of(value)

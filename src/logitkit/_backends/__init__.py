@@ -58,7 +58,7 @@ def backend_of_generator(value: Any) -> GenericBackend | None:
 
 
 def tracing_backends(besides: str) -> list[GenericBackend]:
-    """Those of the other loaded libraries that can trace a program."""
+    """The backends of the loaded libraries that can trace a program, except one."""
     found: list[GenericBackend] = []
     if besides != "torch" and versions.is_supported("torch"):
         import logitkit._backends.torch as torch_backend

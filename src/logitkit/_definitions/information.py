@@ -65,7 +65,7 @@ class _Side(NamedTuple):
     sum_exp_m1: Array
 
     def is_dead(self) -> Array:
-        """An entry whose shift only overflowed is live."""
+        """Masked or -inf. A finite logit is live even if its shift overflowed to -inf."""
         saturated = is_saturated(self.rows, self.row_max)
         return self.rows.backend.xp.where(saturated, self.shifted, self.x) == -inf
 
@@ -122,10 +122,10 @@ def _compare(p_side: _Side, q_side: _Side, offset: Array) -> _Entries:
     saturated = is_saturated(rows, p_side.row_max) | is_saturated(rows, q_side.row_max)
     inexact = saturated | ~xp.isfinite(max_high)
     fine = xp.where(inexact, rough, fine) if may_hold(backend, inexact) else fine
-    near = xp.abs(fine) < _NEAR  # Not where anything is infinite.
+    near = xp.abs(fine) < _NEAR  # False wherever a logit is infinite.
     r = xp.where(near, fine, rough)
 
-    # p r is formed from two factors of p, as p can underflow where the product does not.
+    # p r = sqrt(p) (sqrt(p) r), since p alone can underflow where the product does not.
     root = xp.exp(p_side.shifted / 2)
     rest = root / (1 + p_side.sum_exp_m1)
     p_times_r = root * (rest * r)

@@ -107,18 +107,19 @@ def shift(
 def _stable_gradient(
     rows: Rows, x: Array, row_max: Array, anchor: Array | None
 ) -> tuple[Array, Array]:
-    """The shifted logits, with finite and accurate derivatives, and the anchor's own shift."""
+    """Shifted logits whose derivatives are finite and accurate, and the anchor's shifted logit."""
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
     shifted = shift_by(rows.map(backend.stop_gradient), x, row_max)
     dead = shifted == -inf
     finite = xp.where(dead, 0.0, shifted)
     if rows.temperature is not None:
-        # A factor of 1. The quotient's own derivative overflows at a tiny temperature.
+        # This factor is 1, and carries the derivative of 1 / T, which overflows if taken directly.
         log_divisor = xp.log(split_temperature(rows)[1])
         finite = finite * xp.exp(backend.stop_gradient(log_divisor) - log_divisor)
     if anchor is None:
-        # A confident maximum's derivative is 1 - p, which cancels. Held fixed, it gets minus the
-        # sum of the others instead. In a flat row it is that sum that would cancel.
+        # The derivative at a confident maximum has the factor 1 - p, which loses its digits. If the
+        # row is shifted by that entry, autograd gives it minus the sum of the others' gradients,
+        # which does not. In a flat row that sum would be the inaccurate one.
         total = backend.reduce.sum(xp.exp(backend.stop_gradient(shifted)), axis)
         anchor = (shifted == 0) & (total < CONFIDENT)
     pivot = backend.reduce.sum(xp.where(anchor, finite, 0.0), axis)
@@ -127,7 +128,7 @@ def _stable_gradient(
 
 
 def moving_maximum(rows: Rows, x: Array, row_max: Array, pivot: Array) -> Array:
-    """In a row with +inf it is the mean of those entries, which share its gradient."""
+    """The maximum, with a gradient. Where several entries are +inf, they share that gradient."""
     backend, xp, infinite = rows.backend, rows.backend.xp, row_max == inf
     if not may_hold(backend, infinite):
         return row_max + pivot
@@ -149,12 +150,12 @@ def sum_exp_minus_1(rows: Rows, exps: Array) -> Array:
     if not may_hold(backend, confident):
         return total - 1
     exps, fixed = backend.stop_gradient(exps), backend.stop_gradient(total)
-    rest = backend.reduce.sum(exps - xp.floor(exps), rows.axis)  # Only that maximum's is 1.
+    rest = backend.reduce.sum(exps - xp.floor(exps), rows.axis)  # Drops the maximum's 1.
     return with_derivative_of(backend, total, xp.where(confident, rest, fixed - 1))
 
 
 def with_derivative_of(backend: Backend, moving: Array, value: Array) -> Array:
-    """The constant `value`, which is a more accurate form of the finite `moving`."""
+    """`value`, with the derivative of `moving`: a finite, less accurate form of the same."""
     if not backend.differentiating(moving):
         return value
     return value + (moving - backend.stop_gradient(moving))
@@ -185,7 +186,7 @@ def pack(rows: Rows, *columns: Array) -> Array:
 
 
 def pack_stats(rows: Rows, row_max: Array, sum_exp_m1: Array, *more: Array) -> Array:
-    """`pack`, with a maximum that shows whether the row holds NaN."""
+    """`pack`, with the maximum made NaN in a row that holds NaN."""
     xp = rows.backend.xp
     return pack(rows, xp.where(xp.isnan(sum_exp_m1), nan, row_max), sum_exp_m1, *more)
 

@@ -66,7 +66,7 @@ def _results(rows: Rows, want: Names, output: Array, row_max: Array, sum_exp_m1:
 
 
 def softmax_output_grad(rows: Rows, want: Names, *, stats: Array, grad_output: Array) -> Arrays:
-    """From the probabilities alone, which stand in for `x`: grad_x = p (g - sum(p g)) / T."""
+    """`rows.x` holds the saved probabilities: grad_x = p (g - sum(p g)) / T."""
     grad_shifted = _softmax_pullback(rows, rows.x, unpack(rows, stats)[0], grad_output)
     return {"grad_x": over_temperature(rows, grad_shifted)}
 

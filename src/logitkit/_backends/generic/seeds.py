@@ -16,15 +16,15 @@ class GenericSeeds:
         self.backend = backend
 
     def traceable(self, numbers: Any) -> Any:
-        """Hold an int32, or `Words`, so that a new value does not compile the call again."""
+        """Wrap integers so that tracing treats them as inputs, and a new value compiles nothing."""
         return numbers
 
     def is_tracing(self) -> bool:
-        """Whether this library would repeat a value that is drawn on the host now."""
+        """Whether this library is tracing, and would bake a seed drawn now into its program."""
         return False
 
     def would_freeze(self, generator: Any, like: Array) -> bool:
-        """Whether a draw from `generator`, or from None, for this library's logits would repeat."""
+        """Whether a seed drawn now from `generator`, or the default one, would be reused."""
         return self.is_tracing()
 
     def fresh(self, generator: Any, like: Array) -> Words:
@@ -36,7 +36,7 @@ class GenericSeeds:
         return words
 
     def rewinder(self, generator: Any) -> Callable[[], None]:
-        """What puts a generator of this library back as it is now."""
+        """Return a function that restores the generator's present state."""
         return lambda: None
 
     def key_words(self, seed: Array, could_be_row_seeds: bool) -> Words | None:

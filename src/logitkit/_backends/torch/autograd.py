@@ -215,9 +215,4 @@ class Numbers:
         self.values = {name: operands[name] for name in state.numbers}
 
     def beside(self, names: Names, tensors: Iterable[Tensor]) -> Operands:
-        return {
-            "temperature": None,
-            "where": None,
-            **self.values,
-            **dict(zip(names, tensors, strict=True)),
-        }
+        return dict(zip(names, tensors, strict=True), **self.values)

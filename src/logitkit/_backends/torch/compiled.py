@@ -123,7 +123,7 @@ def _with_autograd(backend: Any, call: OpCall, operands: Operands, numbers: Name
 _LIBRARY.impl("apply", _unpack(_with_autograd), "CompositeImplicitAutograd")
 
 
-# Inductor takes minutes over the unrolled rounds.
+# An opaque operator, since Inductor takes minutes to compile the cipher's 20 rounds.
 @torch.library.custom_op("logitkit::threefry", mutates_args=())
 def opaque_threefry(
     key0: Tensor, key1: Tensor, counter0: Tensor, counter1: Tensor

@@ -68,7 +68,7 @@ class _Backward:
         return summed(self.backend, self.call, found, operands) if self.sums else found
 
     def _with_full_rank(self, operands: Operands) -> Operands:
-        call, full = self.call, {"temperature": None, "where": None, **operands}
+        call, full = self.call, dict(operands)
         for name, value in operands.items():
             if isinstance(value, torch.Tensor):
                 full[name] = with_full_rank(value, call.record(name).extent, self.rank, call.axis)
