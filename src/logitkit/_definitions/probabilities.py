@@ -23,8 +23,10 @@ def row_totals(backend: Backend, x: Array, axis: int) -> tuple[Array, Array]:
     lowest = xp.min(x, axis=axis, keepdims=True)
     if not may_hold(backend, ~((lowest < 0) & (lowest > -inf))):  # As in most logits.
         return lowest - inf, xp.ones_like(lowest)
-    x = xp.where(x == -inf, 0.0, x)
-    sums = xp.where(backend.reduce.any(x < 0, axis), -inf, backend.reduce.sum(x, axis))
+    if may_hold(backend, lowest == -inf):
+        x = xp.where(x == -inf, 0.0, x)
+        lowest = xp.min(x, axis=axis, keepdims=True)
+    sums = xp.where(lowest < 0, -inf, backend.reduce.sum(x, axis))
     return sums, backend.reduce.sum(xp.astype(x != 0, x.dtype), axis)
 
 
@@ -53,7 +55,9 @@ def survey(backend: Backend, x: Array, axis: int, active: Array) -> list[Array]:
         columns = [xp.where(inside, xp.ones_like(x), -inf), ~inside, xp.zeros_like(inside)]
     else:
         sums, nonzero = row_totals(backend, x, axis)
-        one_hot = (sums == 1) & (nonzero == 1) & (xp.min(x, axis=axis, keepdims=True) == 0)
+        one_hot = (sums == 1) & (nonzero == 1)
+        if may_hold(backend, one_hot):  # [1, 0, -inf] is masked logits.
+            one_hot = one_hot & (xp.min(x, axis=axis, keepdims=True) == 0)
         columns = [vote(xp, sums, nonzero), ~_near_1(xp, sums), one_hot]
     columns.append(xp.ones_like(columns[0]))
     return [backend.reduce.total(xp.where(active, xp.astype(c, x.dtype), 0.0)) for c in columns]
