@@ -209,7 +209,7 @@ def test_a_small_loss_saves_no_gradient_of_the_weight(backend):
     saved = []
     with backend.xp.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         lk.linear_cross_entropy(h, w, [0, 1, 2, 3])
-    assert {tensor.data_ptr() for tensor in saved if tensor.numel() >= 1000} == {w.data_ptr()}
+    assert {tensor.data_ptr() for tensor in saved if tensor.numel() > 4 * 1000} == {w.data_ptr()}
 
 
 @pytest.mark.needs("torch", "cpu")

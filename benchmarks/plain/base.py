@@ -29,17 +29,21 @@ class Plain:
         return logits if softcap is None else softcap * self.xp.tanh(logits / softcap)
 
     def linear_cross_entropy(
-        self, hidden, weight, y, bias=None, logit_scale=None, softcap=None, chunk_size=None, **rest
-    ):
-        return self.cross_entropy(self.head(hidden, weight, bias, logit_scale, softcap), y, **rest)
+        self, hidden, weight, y, bias=None, logit_scale=None, softcap=None, chunk_size=None,
+        return_argmax=False, **rest,
+    ):  # fmt: skip
+        logits = self.head(hidden, weight, bias, logit_scale, softcap)
+        loss = self.cross_entropy(logits, y, **rest)
+        return (loss, logits.argmax(-1)) if return_argmax else loss
 
     def linear_log_prob(
         self, hidden, weight, y, bias=None, logit_scale=None, softcap=None, chunk_size=None,
-        return_entropy=False, ignore_index=None, **rest,
+        return_entropy=False, return_argmax=False, ignore_index=None, **rest,
     ):  # fmt: skip
         logits = self.head(hidden, weight, bias, logit_scale, softcap)
         if not return_entropy:
-            return self.log_prob(logits, y, ignore_index=ignore_index, **rest)
+            log_prob = self.log_prob(logits, y, ignore_index=ignore_index, **rest)
+            return (log_prob, logits.argmax(-1)) if return_argmax else log_prob
         log_p = self.log_softmax(logits, **rest)
         counts = True if ignore_index is None else y != ignore_index
         entropy = -(self.xp.exp(log_p) * log_p).sum(-1)

@@ -70,7 +70,11 @@ def test_ranks_with_different_generators_agree_on_a_fresh_draw(by_rank, layout, 
 def test_a_linear_head_gathers_neither_its_weight_nor_its_logits(by_rank, layout, name):
     results, travelled = by_rank[0][layout]["linear"][name]
     calls.check_linear(name, SHAPE, *results)
-    assert layout == "batch" or not [seen for seen in travelled if "gather" in seen[0]]
+    if layout == "batch":  # Each head's gradient is reduced once, whatever the number of chunks.
+        sizes = [size for _, size in travelled]
+        assert sizes.count(calls.WEIGHT.size) == (2 if name == "kl" else 1)
+    else:  # At most one number for each token of a chunk.
+        assert all(size <= 3 for operator, size in travelled if "gather" in operator)
 
 
 def test_the_advice_for_a_head_under_fsdp_averages_the_gradient(by_rank):

@@ -34,6 +34,8 @@ def tensors(x: torch.Tensor) -> None:
     assert_type(lk.linear_log_prob(x, x, x), torch.Tensor)
     pair = lk.linear_log_prob(x, x, x, return_entropy=True)
     assert_type(pair, tuple[torch.Tensor, torch.Tensor])
+    pair = lk.linear_cross_entropy(x, x, x, softcap=30.0, return_argmax=True)
+    assert_type(pair, tuple[torch.Tensor, torch.Tensor])
 
 
 def jax_arrays(x: jax.Array) -> None:

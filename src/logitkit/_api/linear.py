@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from .._backends.generic import GenericBackend
 from .._core.protocols import Rows
@@ -27,10 +27,45 @@ from .arguments import (
 from .hints import ArrayLike, ArrayT, Reduction
 from .losses import loss_options
 
-# Enough tokens for a matrix product to run at full speed, and more where the classes are few.
-_LEAST_TOKENS, _MOST_TOKENS = 128, 512
+
+class _HeadOptions(TypedDict, total=False):
+    """What the overloads share."""
+
+    bias: ArrayLike | None
+    logit_scale: ArrayLike
+    softcap: ArrayLike | None
+    ignore_index: int
+    temperature: ArrayLike
+    where: ArrayLike | None
+    chunk_size: int | None
 
 
+class _LossOptions(_HeadOptions, total=False):
+    reduction: Reduction
+    class_weight: ArrayLike | None
+    sample_weight: ArrayLike | None
+    label_smoothing: ArrayLike
+    z_loss: ArrayLike
+
+
+@overload
+def linear_cross_entropy(
+    hidden: ArrayT | Sequence[Any],
+    weight: ArrayLike,
+    targets: ArrayLike,
+    *,
+    return_argmax: Literal[False] = False,
+    **options: Unpack[_LossOptions],
+) -> ArrayT: ...
+@overload
+def linear_cross_entropy(
+    hidden: ArrayT | Sequence[Any],
+    weight: ArrayLike,
+    targets: ArrayLike,
+    *,
+    return_argmax: Literal[True],
+    **options: Unpack[_LossOptions],
+) -> tuple[ArrayT, ArrayT]: ...
 def linear_cross_entropy(
     hidden: ArrayT | Sequence[Any],
     weight: ArrayLike,
@@ -47,8 +82,9 @@ def linear_cross_entropy(
     z_loss: ArrayLike = 0.0,
     temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
+    return_argmax: bool = False,
     chunk_size: int | None = None,
-) -> ArrayT:
+) -> Any:
     """Compute `cross_entropy(hidden @ weight.T + bias, targets)` without holding all the logits.
 
     The value and the gradients are the same. The options that are not listed here are those of
@@ -61,8 +97,13 @@ def linear_cross_entropy(
         bias: Shaped (classes,).
         logit_scale: One value above 0 that multiplies the logits, bias included.
         softcap: One value above 0. Scaled logits `z` become `softcap * tanh(z / softcap)`.
-        chunk_size: How many tokens' logits to hold at a time. By default 128 to 512, by the number
-            of features, or more when the classes are few.
+        return_argmax: Also return each token's top class, for its accuracy.
+        chunk_size: The most tokens whose logits are held at a time. By default the head chooses
+            what is fastest on its device, in a few times the memory of the weight.
+
+    Returns:
+        The loss, or `(loss, argmax)`. `argmax` has the batch shape. It is the lowest index among
+        equal logits, and `ignore_index` at a token that does not count.
 
     Examples:
         >>> weight = [[2.5, -1.0], [1.2, 3.0], [0.3, 0.5]]
@@ -88,7 +129,8 @@ def linear_cross_entropy(
         label_smoothing,
         z_loss,
     )
-    return backend.run(linear.linear_cross_entropy, rows, layer, given, options, size)
+    flags = bool(return_argmax), size
+    return backend.run(linear.linear_cross_entropy, rows, layer, given, options, *flags)
 
 
 @overload
@@ -97,14 +139,9 @@ def linear_log_prob(
     weight: ArrayLike,
     indices: ArrayLike,
     *,
-    bias: ArrayLike | None = None,
-    logit_scale: ArrayLike = 1.0,
-    softcap: ArrayLike | None = None,
-    temperature: ArrayLike = 1.0,
-    where: ArrayLike | None = None,
-    ignore_index: int = -100,
     return_entropy: Literal[False] = False,
-    chunk_size: int | None = None,
+    return_argmax: Literal[False] = False,
+    **options: Unpack[_HeadOptions],
 ) -> ArrayT: ...
 @overload
 def linear_log_prob(
@@ -112,15 +149,30 @@ def linear_log_prob(
     weight: ArrayLike,
     indices: ArrayLike,
     *,
-    bias: ArrayLike | None = None,
-    logit_scale: ArrayLike = 1.0,
-    softcap: ArrayLike | None = None,
-    temperature: ArrayLike = 1.0,
-    where: ArrayLike | None = None,
-    ignore_index: int = -100,
     return_entropy: Literal[True],
-    chunk_size: int | None = None,
+    return_argmax: Literal[False] = False,
+    **options: Unpack[_HeadOptions],
 ) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def linear_log_prob(
+    hidden: ArrayT | Sequence[Any],
+    weight: ArrayLike,
+    indices: ArrayLike,
+    *,
+    return_entropy: Literal[False] = False,
+    return_argmax: Literal[True],
+    **options: Unpack[_HeadOptions],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def linear_log_prob(
+    hidden: ArrayT | Sequence[Any],
+    weight: ArrayLike,
+    indices: ArrayLike,
+    *,
+    return_entropy: Literal[True],
+    return_argmax: Literal[True],
+    **options: Unpack[_HeadOptions],
+) -> tuple[ArrayT, ArrayT, ArrayT]: ...
 def linear_log_prob(
     hidden: ArrayT | Sequence[Any],
     weight: ArrayLike,
@@ -133,15 +185,17 @@ def linear_log_prob(
     where: ArrayLike | None = None,
     ignore_index: int = -100,
     return_entropy: bool = False,
+    return_argmax: bool = False,
     chunk_size: int | None = None,
 ) -> Any:
     """Compute `log_prob(hidden @ weight.T + bias, indices)` without holding all the logits.
 
-    The arguments are those of `linear_cross_entropy` and `log_prob`, with one index a token.
+    The arguments are those of `linear_cross_entropy` and `log_prob`. Indices with the rank of
+    `hidden` name any number of classes a token, and a token counts if any of its indices does.
 
     Returns:
-        One log-probability a token, or `(log_prob, entropy)` with `return_entropy`. Both are
-        differentiable, and 0 at an ignored token.
+        One log-probability an index, or a tuple of `log_prob`, `entropy` and `argmax`, of those
+        asked for. The first two are differentiable, and 0 where they are ignored.
 
     Examples:
         >>> lk.linear_log_prob([[1.0], [0.0]], [[2.0], [1.0], [0.1]], [0, -100])
@@ -151,7 +205,7 @@ def linear_log_prob(
     layer = _layer(backend, rows, "", rows.x, weight, bias, logit_scale, softcap)
     given = as_operand(backend, rows.x, "indices", indices, ("integer",))
     rows, size = _accept_rest(backend, rows, layer, where, chunk_size)
-    flags = ignored_index(ignore_index), bool(return_entropy), size
+    flags = ignored_index(ignore_index), bool(return_entropy), bool(return_argmax), size
     return backend.run(linear.linear_log_prob, rows, layer, given, *flags)
 
 
@@ -271,12 +325,9 @@ def _is_quantised(backend: GenericBackend, weight: DType, hidden: DType) -> bool
 
 def _accept_rest(
     backend: GenericBackend, rows: Rows, layer: Layer, where: Any, chunk_size: Any
-) -> tuple[Rows, int]:
-    classes, features = layer.weight.shape
+) -> tuple[Rows, int | None]:
     if where is not None:
         where = as_mask(backend, rows.x, "where", where)
-        check_broadcast("where", where.shape, (*rows.x.shape[:-1], classes))
-    if chunk_size is None:
-        tokens = min(max(_LEAST_TOKENS, features // 4), _MOST_TOKENS)
-        return rows.replace(where=where), max(tokens, linear.SMALL_CHUNK // max(classes, 1))
-    return rows.replace(where=where), integer("chunk_size", chunk_size, 1)
+        check_broadcast("where", where.shape, (*rows.x.shape[:-1], layer.weight.shape[0]))
+    size = None if chunk_size is None else integer("chunk_size", chunk_size, 1)
+    return rows.replace(where=where), size

@@ -8,7 +8,7 @@ import cupy
 
 from .._core.types import Array, Operands
 from .._kernels import Launcher, triton
-from .generic import GenericBackend, GenericSeeds, UfuncReductions
+from .generic import GenericBackend, GenericSeeds, MutableProducts, UfuncReductions
 from .numpy import NumPyDtypes, has_kernel_dtypes
 from .plans import Layout
 
@@ -45,6 +45,7 @@ class _Seeds(GenericSeeds):
 
 class CuPyBackend(GenericBackend):
     Dtypes, Reductions, Seeds = NumPyDtypes, UfuncReductions, _Seeds
+    Products = MutableProducts
 
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         with cupy.cuda.Device(arguments[0].x.data.device_id):

@@ -11,7 +11,7 @@ from .._core.protocols import settings
 from .._core.types import Array, DType, Operands
 from .._definitions.sampling import Words, words_of
 from .._kernels import Launcher, cpu
-from .generic import GenericBackend, GenericDtypes, GenericReductions, GenericSeeds
+from .generic import GenericBackend, GenericDtypes, GenericReductions, GenericSeeds, MutableProducts
 from .plans import Allocator, Layout
 
 _KINDS = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
@@ -98,6 +98,7 @@ class _Seeds(GenericSeeds):
 
 class NumPyBackend(GenericBackend):
     Dtypes, Reductions, Seeds = NumPyDtypes, _Reductions, _Seeds
+    Products = MutableProducts
 
     @functools.cached_property
     def xp(self) -> Any:

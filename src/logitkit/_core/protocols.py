@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from .operation import Operation
 from .types import Array, Arrays, DType, Names, PerRow, Shape
 
 T = TypeVar("T")
+Step: TypeAlias = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
+"""`step(sums, slices)` returns the new sums, and its results for the slices."""
 
 # A plain local, read with getattr, is the one kind of setting that torch.compile follows.
 settings = threading.local()
@@ -65,6 +67,8 @@ class Backend(Protocol):
     def dtypes(self) -> Dtypes: ...
     @property
     def reduce(self) -> Reductions: ...
+    @property
+    def products(self) -> Products: ...
 
     def apply(self, op: Operation, rows: Rows, want: Names = (), **operands: Any) -> Arrays:
         """Run an operation on aligned rows, by a kernel or its definition, with derivatives."""
@@ -90,9 +94,6 @@ class Backend(Protocol):
         self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Arrays, size: int
     ) -> tuple[T, Arrays]:
         """Run `step` on slices of `size` along the first axis, and join its results on that."""
-
-    def is_static(self, size: int) -> bool:
-        """Whether a size has one value in the program being traced, and so may decide a branch."""
 
     def is_split(self, array: Array) -> bool:
         """Whether the array may lie in blocks, which a reshape would move."""
@@ -170,8 +171,37 @@ class Reductions(Protocol):
     def among_first(self, flags: Array, count: Array) -> Array:
         """True up to the `count`th set flag along the last axis, and False at any later one."""
 
+
+class Products(Protocol):
+    """The matrix products of a linear head, and its loop over the tokens."""
+
+    def on_accelerator(self, like: Array) -> bool: ...
+
+    def may_branch_on(self, size: int) -> bool:
+        """False for a size that an exported program must leave open."""
+
+    def can_pad(self, array: Array, axis: int) -> bool:
+        """Whether lengthening the axis is a plain copy, on the devices that hold the array."""
+
+    def count_shards(self, array: Array) -> int:
+        """Among how many devices the first axis is split, or 0 if that is not known yet."""
+
+    def scan_tokens(
+        self, step: Step, sums: Arrays, arrays: Arrays, size_for: Callable[[int], int], shards: int
+    ) -> tuple[Arrays, Arrays]:
+        """`scan`, from sums of 0. A device takes its own n tokens in slices of `size_for(n)`."""
+
+    def checkpointed(self, step: Step, weights: list[Array]) -> Step:
+        """`step`, which is run again in the backward pass if autograd would keep its logits."""
+
     def projector(self) -> Callable[[Array, Array], Array]:
         """A function for `hidden @ weight.T`. Each call of it may overwrite the last result."""
 
     def add_product(self, total: Array | None, a: Array, b: Array, axis: int) -> Array:
         """Sum `a * b` over `axis` of a and the first of b. Add that to `total`, maybe in place."""
+
+    def scaled(self, array: Array, factor: Array, dtype: DType) -> Array:
+        """`array * factor`, rounded to `dtype`."""
+
+    def apply(self, op: Operation, rows: Rows, want: Names, out: Arrays, **operands: Any) -> Arrays:
+        """`Backend.apply`, which may write a result over the array of its name in `out`."""

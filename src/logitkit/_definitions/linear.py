@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._core.alignment import align, per_row
 from .._core.dtypes import as_float, cast
-from .._core.errors import may_hold
-from .._core.operation import Operand, Operation
+from .._core.operation import Operand
 from .._core.protocols import Backend, Rows, as_dict
-from .._core.ranges import POSITIVE, in_range
+from .._core.ranges import POSITIVE, in_range, narrowed
 from .._core.types import Array, Arrays, Names, Operands, PerRow
-from . import loss_weights
+from .heads.layout import apply_head
 from .heads.operands import P_HEAD, Q_HEAD, Head
-from .heads.operations import LINEAR_KL, LINEAR_LOSSES, LINEAR_SCORES, LINEAR_TOTAL
-from .labels import SKIP, canonical_labels, check_labels, differs, require_classes
-from .loss_weights import LossOptions
+from .heads.operations import LINEAR_KL, LINEAR_LOSSES, LINEAR_PICK, LINEAR_SCORES, LINEAR_TOTAL
+from .labels import (
+    INVALID_LABEL,
+    SKIP,
+    along_rows,
+    as_indices,
+    canonical_labels,
+    check_labels,
+    differs,
+    require_classes,
+)
+from .loss_weights import LossOptions, active_rows, align_options, both, label_weights
 
-_HUGE = 2.0**60  # A larger cap changes nothing more, and dividing by it would underflow.
-SMALL_CHUNK = 2**22
-"""Up to this many logits, holding them all is cheaper than splitting or recomputing them."""
+_HUGE_CAP = 2.0**60  # A larger one changes nothing more, and dividing by it would underflow.
+_FACTOR = Operand("one", "real", POSITIVE)
 
 
 class Layer(NamedTuple):
@@ -33,56 +38,114 @@ class Layer(NamedTuple):
 
 
 def linear_cross_entropy(
-    given: Rows, layer: Layer, targets: Array, options: LossOptions, chunk_size: int
-) -> Array:
-    rows, operands = _prepare(given, {P_HEAD: layer}, chunk_size)
-    options, targets = loss_weights.align_options(rows, options), targets[..., None]
-    active = differs(rows.backend, targets, options.ignore_index)
-    active = loss_weights.both(loss_weights.active_rows(rows, options), active)
-    weights = loss_weights.label_weights(rows, targets, active, options)
+    given: Rows,
+    layer: Layer,
+    targets: Array,
+    options: LossOptions,
+    argmax: bool,
+    chunk_size: int | None,
+) -> Array | tuple[Array, Array]:
+    rows, operands = _prepare(given, {P_HEAD: layer})
+    backend, options, targets = rows.backend, align_options(rows, options), targets[..., None]
+    labelled = differs(backend, targets, options.ignore_index)
+
+    def unweighted() -> Array:
+        fixed = LossOptions(*[_detached(backend, value) for value in options])
+        fixed = LossOptions("none", *fixed[1:3], None, *fixed[4:])
+        layers = {name: _detached(backend, value) for name, value in operands.items()}
+        quiet = rows.map(backend.stop_gradient).replace(raises=False)
+        return _losses(quiet, layers, targets, labelled, fixed, (), chunk_size)["loss"]
+
+    active = both(active_rows(rows, options, unweighted), labelled)
+    more = ("argmax",) if argmax else ()
+    found = _losses(rows, operands, targets, active, options, more, chunk_size)
+    loss = found["total"] if "total" in found else backend.reduce.squeeze(found["loss"], rows.axis)
+    return (loss, _argmax(rows, found, active, options.ignore_index)) if argmax else loss
+
+
+def _losses(
+    rows: Rows,
+    layer: Operands,
+    targets: Array,
+    active: Array,
+    options: LossOptions,
+    more: Names,
+    chunk_size: int | None,
+) -> Arrays:
+    weights = label_weights(rows, targets, active, options)
+    _check(rows, "targets", targets, active)
+    operands = {**layer, **as_dict(weights), "labels": canonical_labels(rows, targets, active)}
     if weights.of_mean is not None and options.class_weight is not None:
         operands["class_weight"] = rows.backend.xp.reshape(options.class_weight, (-1,))
-    per_token = {"labels": _labels(rows, "targets", targets, active), **as_dict(weights)}
-    if options.reduction == "none":
-        return _apply(LINEAR_LOSSES, ("loss",), rows, operands, per_token)["loss"]
-    return _apply(LINEAR_TOTAL, ("total",), rows, operands, per_token)["total"]
+    op = LINEAR_LOSSES if options.reduction == "none" else LINEAR_TOTAL
+    return apply_head(op, (*op.default, *more), rows, operands, chunk_size)
 
 
 def linear_log_prob(
-    given: Rows, layer: Layer, indices: Array, ignore_index: int, entropy: bool, chunk_size: int
-) -> Array | tuple[Array, Array]:
-    rows, operands = _prepare(given, {P_HEAD: layer}, chunk_size)
-    keeps_axis, indices = (
-        indices.ndim == rows.x.ndim,
-        per_row("indices", indices, rows.x.shape, (rows.axis,)),
-    )
-    active = differs(rows.backend, indices, ignore_index)
-    per_token = {"labels": _labels(rows, "indices", indices, active)}
-    op, want = (LINEAR_SCORES, ("loss", "entropy")) if entropy else (LINEAR_LOSSES, ("loss",))
-    results = _apply(op, want, rows, operands, per_token)
-    log_prob = 0 - (results["loss"][..., None] if keeps_axis else results["loss"])
-    return (log_prob, results["entropy"]) if entropy else log_prob
+    given: Rows,
+    layer: Layer,
+    indices: Array,
+    ignore_index: int,
+    entropy: bool,
+    argmax: bool,
+    chunk_size: int | None,
+) -> Array | tuple[Array, ...]:
+    rows, operands = _prepare(given, {P_HEAD: layer})
+    backend, xp, listed = rows.backend, rows.backend.xp, indices.ndim == rows.x.ndim
+    if listed:
+        indices = along_rows(rows, "indices", indices)
+    else:
+        indices = per_row("indices", indices, rows.x.shape, (rows.axis,))
+    active = differs(backend, indices, ignore_index)
+    _check(rows, "indices", indices, active)
+    more = (*(("entropy",) if entropy else ()), *(("argmax",) if argmax else ()))
+    if indices.shape[-1] == 1:
+        operands["labels"] = canonical_labels(rows, indices, active)
+        op = LINEAR_SCORES if entropy else LINEAR_LOSSES
+        found = apply_head(op, ("loss", *more), rows, operands, chunk_size)
+        log_prob = 0 - found["loss"]
+    else:
+        tokens, outside = as_indices(rows, indices)
+        operands["tokens"] = xp.where(active, xp.where(outside, INVALID_LABEL, tokens), SKIP)
+        # A token counts if any of its indices does, and one bad index makes all its results NaN.
+        bad, active = [backend.reduce.any(flags, rows.axis) for flags in (outside & active, active)]
+        operands["labels"] = canonical_labels(rows, -xp.astype(bad, tokens.dtype), active)
+        found = apply_head(LINEAR_PICK, ("log_probs", *more), rows, operands, chunk_size)
+        log_prob = found["log_probs"]
+    results = [log_prob if listed else backend.reduce.squeeze(log_prob, rows.axis)]
+    results += [backend.reduce.squeeze(found["entropy"], rows.axis)] if entropy else []
+    results += [_argmax(rows, found, active, ignore_index)] if argmax else []
+    return tuple(results) if more else results[0]
 
 
 def linear_kl_divergence(
-    given: Rows, p: Layer, q: Layer, token_mask: Array | None, chunk_size: int
+    given: Rows, p: Layer, q: Layer, token_mask: Array | None, chunk_size: int | None
 ) -> Array:
-    rows, operands = _prepare(given, {P_HEAD: p, Q_HEAD: q}, chunk_size)
+    rows, operands = _prepare(given, {P_HEAD: p, Q_HEAD: q})
     backend = rows.backend
-    labels = backend.scalar(0, backend.dtypes.index(rows.x), rows.x)
+    operands["labels"] = backend.scalar(0, backend.dtypes.index(rows.x), rows.x)
     if token_mask is not None:
         active = per_row("token_mask", token_mask, rows.x.shape, (rows.axis,))
-        labels = backend.xp.where(active, labels, SKIP)
-    return _apply(LINEAR_KL, ("kl",), rows, operands, {"labels": labels})["kl"]
+        operands["labels"] = backend.xp.where(active, operands["labels"], SKIP)
+    found = apply_head(LINEAR_KL, ("kl",), rows, operands, chunk_size)
+    return backend.reduce.squeeze(found["kl"], rows.axis)
 
 
-def _labels(rows: Rows, name: str, given: Array, active: Array) -> Array:
+def _check(rows: Rows, name: str, labels: Array, active: Array) -> None:
     require_classes(rows, name)
-    check_labels(rows, name, given, lambda: active)
-    return canonical_labels(rows, given, active)
+    check_labels(rows, name, labels, lambda: active)
 
 
-def _prepare(given: Rows, layers: dict[Head, Layer], chunk_size: int) -> tuple[Rows, Operands]:
+def _argmax(rows: Rows, found: Arrays, active: Array, ignore_index: int) -> Array:
+    argmax = rows.backend.xp.where(active, found["argmax"], ignore_index)
+    return rows.backend.reduce.squeeze(argmax, rows.axis)
+
+
+def _detached(backend: Backend, value: Any) -> Any:
+    return backend.stop_gradient(value) if hasattr(value, "shape") else value
+
+
+def _prepare(given: Rows, layers: dict[Head, Layer]) -> tuple[Rows, Operands]:
     """Return placeholder logits, against which arguments are aligned, and the layers' operands."""
     backend, xp = given.backend, given.backend.xp
     arrays = {
@@ -98,24 +161,36 @@ def _prepare(given: Rows, layers: dict[Head, Layer], chunk_size: int) -> tuple[R
     shape = (*given.x.shape[:-1], layers[P_HEAD].weight.shape[0])
     rows = align(given.replace(x=xp.broadcast_to(backend.scalar(0.0, dtypes[0], given.x), shape)))
 
-    operands: Operands = {"chunk_size": chunk_size}
+    operands: Operands = {}
     for (head, layer), dtype in zip(layers.items(), dtypes, strict=True):
         hidden, weight, bias = arrays[head]
         assert hidden is not None
         assert weight is not None
         if layer.logit_scale is not None:
-            scale = _positive(rows, "logit_scale", layer.logit_scale)
+            scale = _factor(rows, "logit_scale", layer.logit_scale)
             if not isinstance(scale, float):
                 hidden = _with_gradient_of_scale(backend, hidden, scale)
                 bias = None if bias is None else _with_gradient_of_scale(backend, bias, scale)
                 scale = backend.stop_gradient(scale)
             operands[head.scale] = scale
+        if layer.softcap is not None:
+            cap = _factor(rows, "softcap", layer.softcap)
+            number = isinstance(cap, float)
+            operands[head.softcap] = (
+                min(cap, _HUGE_CAP) if number else xp.where(cap > _HUGE_CAP, _HUGE_CAP, cap)
+            )
         operands[head.hidden] = cast(backend, hidden, dtype)
         operands[head.weight] = cast(backend, weight, dtype)
         operands[head.bias] = None if bias is None else cast(backend, bias, dtype)
-        if layer.softcap is not None:
-            operands[head.softcap] = _positive(rows, "softcap", layer.softcap)
     return rows, operands
+
+
+def _factor(rows: Rows, name: str, value: PerRow) -> Any:
+    """A scale or cap within the compute dtype's range: a float, or an array with no axes."""
+    if isinstance(value, float):
+        least, most = narrowed(rows.backend, POSITIVE, rows.x.dtype)
+        return max(least, min(value, most))
+    return in_range(rows, name, rows.backend.xp.reshape(value, ()), _FACTOR)
 
 
 def _with_gradient_of_scale(backend: Backend, array: Array, scale: Array) -> Array:
@@ -128,70 +203,3 @@ def _with_gradient_of_scale(backend: Backend, array: Array, scale: Array) -> Arr
     wide = cast(backend, array, scale.dtype)
     finite = backend.xp.where(backend.xp.isfinite(wide), wide, 0.0)
     return wide + finite * (scale / backend.stop_gradient(scale) - 1)
-
-
-def _positive(rows: Rows, name: str, value: PerRow) -> PerRow:
-    """Check that a scale or cap is above 0. Return a float, or an array with no axes."""
-    backend = rows.backend
-    if isinstance(value, float):
-        return min(value, _HUGE)
-    value = in_range(rows, name, backend.xp.reshape(value, ()), Operand("one", "real", POSITIVE))
-    return backend.xp.where(value > _HUGE, _HUGE, value)
-
-
-def _apply(op: Operation, want: Names, rows: Rows, operands: Operands, given: Operands) -> Arrays:
-    """Lay the tokens along one axis, run `op` on them, and give its results the batch shape."""
-    backend, xp, batch = rows.backend, rows.backend.xp, tuple(rows.x.shape[:-1])
-    tokens, dtype = math.prod(batch), backend.dtypes.compute(rows.x.dtype)
-    masks, given = rows.where, {**given, "temperature": rows.temperature}
-    if masks is not None:
-        # Each token gets the index of its mask. A broadcast mask would be as large as the logits.
-        mask_batch = tuple(masks.shape[:-1])
-        masks = xp.reshape(masks, (math.prod(mask_batch), masks.shape[-1]))
-        if masks.shape[0] != 1:
-            numbers = backend.arange(masks.shape[0], backend.dtypes.index(masks), masks)
-            given["mask_of_token"] = xp.reshape(numbers, (*mask_batch, 1))
-    columns: Arrays = {}
-    for name, value in given.items():
-        if value is not None:
-            value = backend.scalar(value, dtype, rows.x) if isinstance(value, float) else value
-            columns[name] = xp.reshape(xp.broadcast_to(value, (*batch, 1)), (tokens, 1))
-    for name in ("x", "q_hidden"):
-        if name in operands:
-            columns[name] = xp.reshape(operands[name], (tokens, operands[name].shape[-1]))
-    columns, restore = _drop_skipped(backend, columns)
-    operands = {**operands, **columns}
-    flat = Rows(backend, operands.pop("x"), 1, operands.pop("temperature", None), masks)
-    if op is not LINEAR_TOTAL and _keeps_logits(flat, operands):
-        found = op.definition(flat, want, **operands)
-        results = {name: found[name] for name in want}
-    else:
-        results = backend.apply(op, flat, want, **operands)
-    return {n: r if n == "total" else xp.reshape(restore(r), batch) for n, r in results.items()}
-
-
-def _keeps_logits(rows: Rows, operands: Operands) -> bool:
-    """Whether to leave one small chunk's logits to autograd, which saves computing them again."""
-    backend, x, weight = rows.backend, rows.x, operands["weight"]
-    if not backend.differentiating(x, *operands.values()) or backend.is_split(weight):
-        return False
-    tokens = x.shape[0]
-    one_chunk = backend.is_static(tokens) and tokens <= operands["chunk_size"]
-    unrounded = x.dtype == backend.dtypes.compute(x.dtype)
-    return one_chunk and unrounded and tokens * weight.shape[0] <= SMALL_CHUNK
-
-
-def _drop_skipped(backend: Backend, columns: Arrays) -> tuple[Arrays, Callable[[Array], Array]]:
-    """Remove skipped tokens, if that needs no sync. Also return a function that puts them back."""
-    xp, skipped = backend.xp, backend.reduce.squeeze(columns["labels"], 1) == SKIP
-    if not backend.is_concrete_on_cpu(skipped) or not may_hold(backend, skipped):
-        return columns, lambda results: results
-    order = xp.argsort(xp.astype(skipped, xp.int8), stable=True)
-    # One token stays in any case, which keeps the result in the graph of the gradients.
-    count = max(1, int(xp.sum(xp.astype(~skipped, order.dtype))))
-
-    def restore(results: Array) -> Array:
-        places = xp.where(skipped, 0, xp.argsort(order))
-        return xp.where(skipped[:, None], 0.0, xp.take(results, places, axis=0))
-
-    return {name: xp.take(a, order[:count], axis=0) for name, a in columns.items()}, restore

@@ -16,23 +16,25 @@ from ..._kernels import KernelFailure, Launcher
 from ..plans import Allocator, KernelCall, Layout, Runner
 from .across import AcrossAxes
 from .dtypes import GenericDtypes
+from .products import GenericProducts
 from .reductions import GenericReductions
 from .seeds import GenericSeeds
 
 T = TypeVar("T")
 
-_CACHED_ENTRIES = 2**19
+_CACHED_ENTRIES, _DEVICE_ENTRIES = 2**19, 2**26
 
 
 class GenericBackend:
     Dtypes, Reductions, Seeds = GenericDtypes, GenericReductions, GenericSeeds
+    Products = GenericProducts
 
     def __init__(self, namespace: Any, library: str, portable: bool = False) -> None:
         if namespace is not None:
             self.xp = namespace
         self.library, self.portable = library, portable
         self.dtypes, self.reduce = self.Dtypes(self), self.Reductions(self)
-        self.seeds = self.Seeds(self)
+        self.seeds, self.products = self.Seeds(self), self.Products(self)
 
     # Running
 
@@ -54,32 +56,42 @@ class GenericBackend:
 
     def evaluate(self, call: OpCall, operands: Operands) -> Arrays:
         """A call's results, with no derivatives."""
+        return self.evaluate_into(call, operands, {})
+
+    def evaluate_into(self, call: OpCall, operands: Operands, out: Arrays) -> Arrays:
+        """A result may be written over the array of its name in `out`, which may be an operand."""
         own = call.own(operands)
         launcher = self.launcher_for(call, own)
         if launcher is None:
-            return self._define_by_blocks(call, operands, own["x"])
+            return self._define_by_blocks(call, operands, own["x"], out)
         slots = own if launcher.within is None else call.prepare(self, own)
-        results = self.allocate(call, own)
+        others = call._replace(want=tuple([n for n in call.want if n not in out])) if out else call
+        results = self.allocate(others, own) | out
         try:
             launcher.launch(call.op.kernel, call.axis, slots | results)
         except KernelFailure:
             return call.define(self, operands)
         return results
 
-    def _define_by_blocks(self, call: OpCall, operands: Operands, x: Array) -> Arrays:
-        """Step by step on a CPU, take a few rows at a time, so that temporaries stay cached."""
-        divisible = call.op.rowwise and call.axis > 0 and self.is_concrete_on_cpu(x)
-        if not divisible or math.prod(x.shape) < 2 * _CACHED_ENTRIES:
+    def _define_by_blocks(self, call: OpCall, operands: Operands, x: Array, out: Arrays) -> Arrays:
+        """Take a few rows at a time, so that temporaries stay in a CPU's cache, or below `out`."""
+        on_cpu = self.is_concrete_on_cpu(x)
+        entries = _CACHED_ENTRIES if on_cpu else _DEVICE_ENTRIES
+        divisible = call.op.rowwise and call.axis > 0 and (on_cpu or out)
+        if not divisible or math.prod(x.shape) < 2 * entries:
             return call.define(self, operands)
-        length, size = x.shape[0], max(1, _CACHED_ENTRIES // math.prod(x.shape[1:]))
+        length, size = x.shape[0], max(1, entries // math.prod(x.shape[1:]))
         by_row = {
             n: a for n, a in operands.items() if getattr(a, "ndim", 0) and a.shape[0] == length
         }
 
-        def define(_: None, block: Arrays) -> tuple[None, Arrays]:
-            return None, call.define(self, operands | block)
+        def define(start: int, block: Arrays) -> tuple[int, Arrays]:
+            results = call.define(self, operands | block)
+            for name in out:
+                out[name][start : start + size] = results.pop(name)  # type: ignore[index]
+            return start + size, results
 
-        return self.scan(define, None, by_row, size)[1]
+        return self.scan(define, 0, by_row, size)[1] | out
 
     def launcher(self, operands: Operands, axis: int) -> Launcher | None:
         """Choose kernels by type, dtype, layout and device, never by values."""
@@ -214,9 +226,6 @@ class GenericBackend:
     def traces_host_arrays(self) -> bool:
         """Whether even NumPy arrays are symbolic just now."""
         return False
-
-    def is_static(self, size: int) -> bool:
-        return isinstance(size, int)
 
     def is_split(self, array: Array) -> bool:
         return False

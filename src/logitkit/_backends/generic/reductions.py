@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..._core.alignment import along
@@ -105,22 +104,6 @@ class GenericReductions:
 
     def among_first(self, flags: Array, count: Array) -> Array:
         return self.running_sum(self.backend.xp.astype(flags, count.dtype)) <= count
-
-    def projector(self) -> Callable[[Array, Array], Array]:
-        xp = self.backend.xp
-
-        def project(hidden: Array, weight: Array) -> Array:
-            if 0 in hidden.shape:  # ONNX Runtime crashes on an empty product.
-                return xp.sum(hidden, axis=1)[:, None] + xp.sum(weight, axis=1)[None, :]
-            return xp.astype(
-                xp.tensordot(hidden, weight, axes=((1,), (1,))), hidden.dtype, copy=False
-            )
-
-        return project
-
-    def add_product(self, total: Array | None, a: Array, b: Array, axis: int) -> Array:
-        product = self.backend.xp.tensordot(a, b, axes=((axis,), (0,)))
-        return product if total is None else total + self.backend.xp.astype(product, total.dtype)
 
 
 class UfuncReductions(GenericReductions):

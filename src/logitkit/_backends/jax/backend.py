@@ -19,6 +19,7 @@ from ..generic import GenericBackend
 from ..numpy import NUMPY
 from . import ffi, internals, loops, primitives
 from .parts import JaxDtypes, JaxReductions, JaxSeeds, has_x64, recomputed_in_shard_map
+from .products import JaxProducts
 
 T = TypeVar("T")
 
@@ -44,7 +45,13 @@ class JaxBackend(GenericBackend):
     """While a program is traced: any step may be differentiated, and any array may be split."""
 
     Dtypes, Reductions, Seeds = JaxDtypes, JaxReductions, JaxSeeds
+    Products = JaxProducts
     on_cpu = False
+
+    @property
+    def devices(self) -> int:
+        """How many an array may be split among. A tracer does not say, so it is all of them."""
+        return jax.device_count()
 
     @jax.disable_jit(False)  # Step by step, `debug_nans` would stop at the NaN that marks bad rows.
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
@@ -85,8 +92,8 @@ class JaxBackend(GenericBackend):
         )
         return recomputed_in_shard_map(run, mesh)(arrays)
 
-    def lowered(self, on_cpu: bool, split: bool, accelerator: bool) -> "_LoweredBackend":
-        return _LoweredBackend(self.portable, on_cpu, split, accelerator)
+    def lowered(self, on_cpu: bool, devices: int | None, accelerator: bool) -> "_LoweredBackend":
+        return _LoweredBackend(self.portable, on_cpu, devices or self.devices, accelerator)
 
     def code_path(self, x: Any) -> str:
         if isinstance(x, jax.core.Tracer):
@@ -105,8 +112,6 @@ class JaxBackend(GenericBackend):
         length = first.shape[0]
         if not isinstance(length, int) or length <= size:
             return step(carry, arrays)
-        if self.is_split(first):
-            return loops.interleaved(step, carry, arrays, size)
         native = self.on_cpu and not self.portable and ffi.is_available()
         return loops.in_place(step, carry, arrays, size, native)
 
@@ -129,8 +134,7 @@ class JaxBackend(GenericBackend):
         return _if_differentiated(array, then(), otherwise)
 
     def is_split(self, array: Array) -> bool:
-        """A tracer does not say how it is sharded, so only a single device rules that out."""
-        return jax.device_count() > 1
+        return self.devices > 1
 
     def from_numpy(self, array: Any, like: Array) -> Array:
         if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and not has_x64():
@@ -157,9 +161,9 @@ class JaxBackend(GenericBackend):
 class _LoweredBackend(JaxBackend):
     """While an operation is lowered: nothing is differentiated, and the devices are known."""
 
-    def __init__(self, portable: bool, on_cpu: bool, split: bool, accelerator: bool) -> None:
+    def __init__(self, portable: bool, on_cpu: bool, devices: int, accelerator: bool) -> None:
         super().__init__(jnp, "jax", portable)
-        self.on_cpu, self.split = on_cpu, split
+        self.on_cpu, self._devices = on_cpu, devices
         self.reduce.fuses_rows = accelerator  # Those forms are slower on a CPU.
 
     apply, if_differentiated = GenericBackend.apply, GenericBackend.if_differentiated
@@ -177,8 +181,9 @@ class _LoweredBackend(JaxBackend):
     def differentiating(self, *arrays: Any) -> bool:
         return False
 
-    def is_split(self, array: Array) -> bool:
-        return self.split
+    @property
+    def devices(self) -> int:
+        return self._devices
 
 
 @jax.custom_jvp

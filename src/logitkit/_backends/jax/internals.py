@@ -1,5 +1,6 @@
 """Every use of JAX's private or experimental names. `tests/test_jax_internals.py` checks each."""
 
+import math
 import sys
 from contextlib import AbstractContextManager
 from typing import Any
@@ -48,10 +49,10 @@ def is_for_export(lowering: Any) -> bool:
     return bool(lowering.module_context.lowering_parameters.for_export)
 
 
-def is_split(lowering: Any) -> bool:
-    """Whether the compiler may divide the arrays. Inside `shard_map` they are one device's."""
+def count_devices(lowering: Any) -> int:
+    """Among how many the compiler may divide the arrays. `shard_map` has divided them already."""
     context = lowering.module_context.axis_context
     if hasattr(context, "manual_axes"):
         sizes = context.mesh.shape
-        return any(sizes[axis] > 1 for axis in sizes if axis not in context.manual_axes)
-    return bool(getattr(context, "num_devices", 1) > 1)  # Old `pmap` compiles for one device.
+        return math.prod(sizes[axis] for axis in sizes if axis not in context.manual_axes)
+    return int(getattr(context, "num_devices", 1))  # Old `pmap` compiles for one device.

@@ -34,20 +34,3 @@ def in_place(step: Callable[..., Any], carry: Any, arrays: Any, size: int, nativ
     starts = jnp.arange(0, whole, size, jnp.int32)
     state, _ = jax.lax.scan(lambda s, start: (visit(s, start, size), None), (carry, joined), starts)
     return visit(state, jnp.int32(whole), length - whole) if whole < length else state
-
-
-def interleaved(step: Callable[..., Any], carry: Any, arrays: Any, size: int) -> Any:
-    """For split arrays, where a slice of neighbours could lie on one device and idle the others."""
-    length = len(next(iter(arrays.values())))
-    count = length // size
-    whole = count * size
-
-    def stacked(array: Any) -> Any:
-        return array[:whole].reshape(size, count, *array.shape[1:]).swapaxes(0, 1)
-
-    carry, parts = jax.lax.scan(step, carry, jax.tree.map(stacked, arrays))
-    joined = {name: a.swapaxes(0, 1).reshape(whole, *a.shape[2:]) for name, a in parts.items()}
-    if whole < length:
-        carry, last = step(carry, {name: array[whole:] for name, array in arrays.items()})
-        joined = {name: jnp.concatenate([joined[name], last[name]]) for name in joined}
-    return carry, joined

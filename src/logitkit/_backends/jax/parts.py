@@ -83,22 +83,6 @@ class JaxReductions(GenericReductions):
         arrays = values, indices, jnp.broadcast_to(terms, indices.shape)
         return jnp.moveaxis(scatter(*(jnp.moveaxis(a, axis, -1) for a in arrays)), -1, axis)
 
-    def projector(self) -> Callable[[Any, Any], Any]:
-        # Not `@ weight.T`: XLA would keep a transposed copy of the weight.
-        return lambda hidden, weight: _product(hidden, weight, 1, 1).astype(hidden.dtype)
-
-    def add_product(self, total: Any, a: Any, b: Any, axis: int) -> Array:
-        product = _product(a, b, axis, 0)
-        return product.astype(a.dtype) if total is None else total + product
-
-
-def _product(a: Any, b: Any, of_a: int, of_b: int) -> Any:
-    wide = jnp.float32 if a.dtype.itemsize < 4 else a.dtype
-    if wide != a.dtype and of_a == 1 and a.shape[0] == 1:
-        # For a single token, XLA would first widen the whole weight.
-        return _product(jnp.pad(a, ((0, 1), (0, 0))), b, of_a, of_b)[:1]
-    return jnp.tensordot(a, b, ((of_a,), (of_b,)), preferred_element_type=wide)
-
 
 class JaxSeeds(GenericSeeds):
     def traceable(self, numbers: Any) -> Any:

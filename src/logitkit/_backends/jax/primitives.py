@@ -102,20 +102,20 @@ def _run(
     *arrays: Any,
     params: PrimitiveParams,
     on_cpu: bool = False,
-    split: bool = True,
+    devices: int | None = None,
     accelerator: bool = False,
 ) -> list[Any]:
-    backend = params.backend.lowered(on_cpu, split, accelerator)
+    backend = params.backend.lowered(on_cpu, devices, accelerator)
     results = backend.evaluate(params.call, params.operands(arrays))
     return [results[name] for name in params.call.want]
 
 
 @_as_traced
 def _lower(lowering: Any, *values: Any, params: PrimitiveParams, on_cpu: bool) -> Any:
-    split = internals.is_split(lowering)
-    on_one_cpu = on_cpu and not split and not internals.is_for_export(lowering)
+    devices = internals.count_devices(lowering)
+    on_one_cpu = on_cpu and devices == 1 and not internals.is_for_export(lowering)
     function = functools.partial(
-        _run, params=params, on_cpu=on_one_cpu, split=split, accelerator=not on_cpu
+        _run, params=params, on_cpu=on_one_cpu, devices=devices, accelerator=not on_cpu
     )
     return mlir.lower_fun(function, multiple_results=True)(lowering, *values)
 

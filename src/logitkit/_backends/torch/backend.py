@@ -28,6 +28,7 @@ from .autograd import (
     summed,
 )
 from .parts import TorchDtypes, TorchReductions, TorchSeeds
+from .products import TorchProducts
 
 T = TypeVar("T")
 Evaluator = Callable[[OpCall, Operands], Arrays]
@@ -40,6 +41,7 @@ _CAPTURED: list[Tensor] = []
 
 class TorchBackend(GenericBackend):
     Dtypes, Reductions, Seeds = TorchDtypes, TorchReductions, TorchSeeds
+    Products = TorchProducts
 
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         return definition(*arguments)
@@ -189,9 +191,6 @@ class TorchBackend(GenericBackend):
         own = type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
         on_cpu = array.is_cpu and not kernels.INTERPRETED  # The interpreter stands in for a GPU.
         return own and on_cpu and internals.has_storage(array)  # A batched gradient has none.
-
-    def is_static(self, size: int) -> bool:
-        return internals.is_static(size) if _is_compiling() else isinstance(size, int)
 
     def stop_gradient(self, array: Any) -> Array:
         return array.detach()

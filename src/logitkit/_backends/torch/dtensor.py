@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.distributed.tensor import (
@@ -15,18 +15,15 @@ from torch.distributed.tensor import (
     Shard,
     distribute_tensor,
 )
-from torch.utils.checkpoint import checkpoint
 
 from ..._core.call import OpCall
+from ..._core.protocols import Step
 from ..._core.types import Array, Arrays, DType, Operands
-from ..._definitions.heads.operands import SHARED
 from ..._definitions.sampling import Words
-from ..generic import GenericBackend, GenericReductions
-from . import internals
+from ..generic import GenericReductions
 from .backend import TORCH, TorchBackend
 from .parts import TorchReductions, TorchSeeds
-
-T = TypeVar("T")
+from .products import TorchProducts
 
 
 class _Reductions(TorchReductions):
@@ -64,13 +61,36 @@ class _Reductions(TorchReductions):
         local = table.full_tensor(grad_placements=shares)[indices.to_local()]
         return _joined(local, indices, indices.placements, indices.shape)
 
+
+class _Products(TorchProducts):
+    """With a split weight, autograd follows a head's steps on DTensors."""
+
+    def can_pad(self, array: Any, axis: int) -> bool:
+        return not any(p.is_shard(axis) for p in _layout(array))
+
+    def count_shards(self, array: Any) -> int:
+        pairs = zip(_layout(array), array.device_mesh.shape, strict=True)
+        return math.prod(size for p, size in pairs if p.is_shard(0))
+
+    def scan_tokens(
+        self, step: Step, sums: Arrays, arrays: Any, size_for: Callable[[int], int], shards: int
+    ) -> tuple[Arrays, Arrays]:
+        """A chunk takes a slice of each rank's tokens. A slice of the DTensor would gather them."""
+        x = arrays["x"]
+        mesh, split = x.device_mesh, x.placements
+
+        def on_shards(sums: Arrays, local: Any) -> tuple[Arrays, Arrays]:
+            chunk = {name: DTensor.from_local(a, mesh, split) for name, a in local.items()}
+            sums, found = step(sums, chunk)  # type: ignore[arg-type]
+            return sums, {name: _place(a, split).to_local() for name, a in found.items()}
+
+        local = {name: _place(a, split).to_local() for name, a in arrays.items()}
+        sums, joined = TORCH.scan(on_shards, sums, local, size_for(len(local["x"])))
+        return sums, {name: DTensor.from_local(a, mesh, split) for name, a in joined.items()}  # type: ignore[arg-type]
+
     def projector(self) -> Callable[[Any, Any], Any]:
         def project(hidden: Any, weight: Any) -> Any:
-            """The weight stays where it is, and the hidden states go to it."""
-            weight = _place(weight, _layout(weight))
-            pairs = list(zip(_layout(hidden), weight.placements, strict=True))
-            hidden = _place(hidden, [h if w.is_replicate() else Replicate() for h, w in pairs])
-            logits = hidden @ weight.T
+            logits = _place_with_gradient(hidden, hidden.placements) @ weight.T
             return _place(logits, _layout(logits))
 
         return project
@@ -84,7 +104,7 @@ class _Seeds(TorchSeeds):
 
 
 class DTensorBackend(TorchBackend):
-    Reductions, Seeds = _Reductions, _Seeds
+    Reductions, Seeds, Products = _Reductions, _Seeds, _Products
 
     def run(self, definition: Callable[..., Any], *arguments: Any) -> Any:
         rows = arguments[0]
@@ -94,9 +114,12 @@ class DTensorBackend(TorchBackend):
         """Where rows are whole, or must be, each rank runs the operation on its own."""
         x, axis, op = operands["x"], call.axis, call.op
         layout = _layout(x)
-        shared = [name for name in SHARED if op.loops and isinstance(operands.get(name), DTensor)]
-        split_layer = any(p.is_shard() for name in shared for p in operands[name].placements)
-        if split_layer or (not op.whole_rows and any(p.is_shard(axis) for p in layout)):
+        arrays = [name for name, value in operands.items() if isinstance(value, DTensor)]
+        shared = [name for name in arrays if op.loops and not call.record(name).by_row]
+        layers = [operands[name].placements for name in shared]
+        if any(p.is_shard() for placements in layers for p in placements):
+            return call.define(self, {**operands, "x": _beside_layers(x, layers)})
+        if not op.whole_rows and any(p.is_shard(axis) for p in layout):
             return call.define(self, operands)
         whole = [Replicate() if p.is_shard(axis) else p for p in layout]
 
@@ -135,17 +158,6 @@ class DTensorBackend(TorchBackend):
 
     def plan_context(self) -> Any:
         return None
-
-    def scan(
-        self, step: Callable[[T, Arrays], tuple[T, Arrays]], carry: T, arrays: Any, size: int
-    ) -> tuple[T, Arrays]:
-        def recomputed(carry: T, part: Arrays) -> tuple[T, Arrays]:
-            return checkpoint(step, carry, part, use_reentrant=False, preserve_rng_state=False)
-
-        # A slice of a split axis would gather the array again for each chunk.
-        arrays = {name: _place(a, [Replicate()] * len(a.placements)) for name, a in arrays.items()}
-        forgets = torch.is_grad_enabled() and not internals.is_transforming()
-        return GenericBackend.scan(self, recomputed if forgets else step, carry, arrays, size)
 
     def is_concrete_on_cpu(self, array: Array) -> bool:
         # A rank that raised alone would leave the others waiting.
@@ -186,6 +198,16 @@ class DTensorBackend(TorchBackend):
 
     def arange(self, length: int, dtype: DType, like: Array) -> Array:
         return _replicated(super().arange(length, dtype, like), like)
+
+
+def _beside_layers(hidden: Any, layers: list[Sequence[Placement]]) -> Any:
+    """A split weight stays where it is. Evenly split tokens stay so along other mesh axes."""
+    even = hidden.shape[0] % DTENSOR.products.count_shards(hidden) == 0
+    stays = [
+        even and own.is_shard(0) and all(p.is_replicate() for p in others)
+        for own, *others in zip(_layout(hidden), *layers, strict=True)
+    ]
+    return _place(hidden, [Shard(0) if each else Replicate() for each in stays])
 
 
 def _layout(tensor: Any) -> list[Placement]:

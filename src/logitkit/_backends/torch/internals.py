@@ -102,6 +102,21 @@ def will_be_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN and not tensor.is_nested
 
 
+def is_counting_flops() -> bool:
+    modes = map(torch._C._get_dispatch_stack_at, range(_dispatch_modes()))
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions for matrix products in a half-precision dtype."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulated
+
+
 def cuda_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 

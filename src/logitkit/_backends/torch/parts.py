@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..._core.types import Array, DType
@@ -101,42 +100,6 @@ class TorchReductions(GenericReductions):
     def add_at(self, values: Any, indices: Any, terms: Any, axis: int) -> Array:
         in_place = internals.is_eager() and internals.is_plain(terms)
         return (values.scatter_add_ if in_place else values.scatter_add)(axis, indices, terms)
-
-    def projector(self) -> Callable[[Any, Any], Any]:
-        buffers: list[Any] = []
-
-        def project(hidden: Any, weight: Any) -> Any:
-            if (
-                not internals.is_eager()
-                or torch.is_grad_enabled()
-                or not internals.is_plain(hidden)
-            ):
-                return (hidden @ weight.T).to(hidden.dtype)
-            # One buffer serves every tile, which spares page faults. The first is the largest.
-            shape = hidden.shape[0], weight.shape[0]
-            if not buffers:
-                buffers.append(_large_buffer(hidden, shape[0] * shape[1]))
-            return torch.mm(hidden, weight.T, out=buffers[0][: shape[0] * shape[1]].view(shape))
-
-        return project
-
-    def add_product(self, total: Any, a: Any, b: Any, axis: int) -> Array:
-        a = a if axis else a.T
-        if not internals.is_eager():
-            product = (a @ b).to(a.dtype)
-            return product if total is None else total + product
-        if total is not None and total.dtype == a.dtype:
-            return total.addmm_(a, b)
-        # With `out`, autocast leaves the product alone.
-        product = torch.mm(a, b, out=a.new_empty(a.shape[0], b.shape[1]))
-        return product if total is None else total.add_(product)
-
-
-def _large_buffer(like: Any, size: int) -> Any:
-    """NumPy asks for huge pages, and PyTorch does not."""
-    if not like.is_cpu or size < _LARGE:
-        return like.new_empty(size)
-    return torch.from_numpy(np.empty(size * like.itemsize, np.uint8)).view(like.dtype)
 
 
 class TorchSeeds(GenericSeeds):

@@ -1,65 +1,69 @@
-"""The loop over a linear head: row operations on logits that are never all held.
+"""The loops over a head's logits, a tile at a time. `method.py` says which one a call gets.
 
-The forward pass takes a chunk of tokens at a time, and saves a few numbers for each. Given those,
-a gradient is entry by entry, so the backward pass can compute the logits again in any order:
-
-- by blocks of classes, where one product gives a block's weight gradient whole;
-- by chunks of tokens, which needs a float32 sum of the weight's size, if the weight is trained.
-
-Where one result's gradient is known up to a factor, it is instead taken *early*, beside each
-chunk's value. That saves a product, and suits a frozen or narrow weight.
+A tile is a chunk of tokens by all of the classes, or all of the tokens by a block of classes. In
+the code, `tile` holds the operands with those of the looped axis sliced, and the tile's logits.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..._core.dtypes import as_array, cast
+from ..._core.dtypes import cast
 from ..._core.errors import may_hold
+from ..._core.operation import grad_of
 from ..._core.protocols import Backend, Rows
 from ..._core.types import Array, Arrays, Names, Operands
 from ..argmax import top_class
 from ..labels import SKIP
 from ..shift import pack
-from .operands import P_HEAD, PER_CLASS, Q_HEAD, SHARED, Head
+from .epilogue import BIAS_GRAD, EPILOGUE, EPILOGUE_GRAD
+from .method import Method, classes_per_block, tokens_per_chunk
+from .operands import P_HEAD, PER_CLASS, SHARED, Head
 
-_WIDEST_BLOCK = 4096
+Projector = Callable[[Array, Array], Array]
 
 
 class HeadOps(NamedTuple):
-    """What is computed from a tile of logits. Both take its rows, then the tile's operands."""
+    """What is computed from a tile of logits."""
 
     heads: tuple[Head, ...]
     score: Callable[[Rows, Operands, Names], Arrays]
-    """Per-token results; `saved` is all that `gradient` needs of them."""
-    gradient: Callable[[Rows, Operands, Names], Arrays]
-    """From `saved` and the results' gradients among the operands: those of logits, temperature."""
+    """`score(rows, tile, want)` gives per-token results. `saved` is what `gradient` needs."""
+    gradient: Callable[[Rows, Operands, Names, Arrays], Arrays]
+    """`gradient(rows, tile, want, out)` gives the gradients of the logits and temperature.
+
+    It may write a result over the array of that name in `out`, and may leave a second term of
+    `grad_x` in `extra_grad_x`.
+    """
+    saved_columns: int | str | None
+    whole_rows: bool = False
+    """`gradient` cannot take a block of classes."""
 
 
-def forward(ops: HeadOps, backend: Backend, operands: Operands, want: Names, output: str) -> Arrays:
-    """Each token's results, and for each `unit_` in `want` the gradient of the sum of `output`."""
-    requires_grad = tuple([name[len("unit_") :] for name in want if name.startswith("unit_")])
-    results = tuple([name for name in want if not name.startswith("unit_")])
+def forward(
+    ops: HeadOps, backend: Backend, operands: Operands, want: Names, output: str, precompute: Names
+) -> Arrays:
+    """Each token's results, and the gradients of `sum(output)` for the operands in `precompute`."""
     if backend.is_split(operands["x"]) and backend.differentiating(*operands.values()):
         operands = {**operands, **_widened(ops, backend, operands)}
-    found = _by_tokens(ops, backend, operands, results, requires_grad, output)
-    return {name.replace("grad_", "unit_"): array for name, array in found.items()}
+    kept = {}
+    if P_HEAD.logits in want:
+        operands = _without_skipped(ops, backend, operands)
+        kept = _project(ops, backend, operands, [backend.products.projector() for _ in ops.heads])
+    results = tuple([name for name in want if name not in kept])
+    return {**_by_tokens(ops, backend, {**operands, **kept}, results, output, precompute), **kept}
 
 
 def backward(ops: HeadOps, backend: Backend, operands: Operands, requires_grad: Names) -> Arrays:
-    if operands.get("maxima") is not None and not backend.is_split(operands["weight"]):
-        return _by_classes(ops, backend, operands, requires_grad)
-    return _by_tokens(ops, backend, operands, (), requires_grad, None)
-
-
-def suits_classes(operands: Operands, requires_grad: Names) -> bool:
-    """Whether to take the gradient by blocks of classes. A float32 must hold a class's index."""
-    tokens, classes = operands["x"].shape[0], operands["weight"].shape[0]
-    trained = P_HEAD.weight in requires_grad or Q_HEAD.weight in requires_grad
-    return trained and isinstance(tokens, int) and 0 < tokens < classes <= 2**24
+    method, split = _method(operands), backend.is_split(operands["weight"])
+    size = max(method.classes, 1)  # A block of a split axis would lie on one device.
+    if not (split or ops.whole_rows) and isinstance(operands["x"].shape[0], int):
+        size = classes_per_block(method, operands["x"].shape[0])
+    if P_HEAD.logits in operands or ("maxima" in operands and not split):
+        return _by_classes(ops, backend, operands, requires_grad, size)
+    return _by_tokens(ops, backend, operands, (), None, requires_grad)
 
 
 def _by_tokens(
@@ -67,61 +71,125 @@ def _by_tokens(
     backend: Backend,
     operands: Operands,
     want: Names,
+    output: str | None,
     requires_grad: Names,
-    early: str | None,
 ) -> Arrays:
-    projectors = [backend.reduce.projector() for _ in ops.heads]
+    """Both passes. The backward one scores its logits again, as their last bits may differ."""
+    products, method = backend.products, _method(operands)
+    projectors = [products.projector() for _ in ops.heads]
+    scores = (*want, "saved") if requires_grad else want
+    scores += ("entropy",) if operands.get("grad_entropy") is not None else ()
 
     def step(sums: Arrays, chunk: Arrays) -> tuple[Arrays, Arrays]:
-        tile = _without_skipped(ops, backend, {**operands, **chunk})
-        rows, tile, tanhs = _project(ops, backend, tile, projectors)
-        # The backward pass scores its own logits, which may differ from the forward pass's.
-        also: Names = ("entropy",) if tile.get("grad_entropy") is not None else ()
-        results = ops.score(rows, tile, (*want, *also, "saved") if requires_grad else want)
+        tile = {**operands, **chunk}
+        if P_HEAD.logits not in tile:
+            tile = _without_skipped(ops, backend, tile)
+            tile.update(_project(ops, backend, tile, projectors))
+        rows = _rows(backend, tile)
+        found = ops.score(rows, tile, scores)
+        if "argmax" in want:
+            found["argmax"] = top_class(rows)
         if "maxima" in want:
-            results["maxima"] = _maxima(ops, rows, tile)
-        own, tile["saved"] = {name: results[name] for name in want}, results.get("saved")
-        if requires_grad and early is not None:
-            tile["grad_" + early] = backend.xp.ones_like(own[early])
-        found = _back_project(ops, rows, tile, tanhs, requires_grad, sums) if requires_grad else {}
-        return {name: found.pop(name) for name in sums}, {**own, **found}
+            found["maxima"] = _maxima(ops, rows, tile)
+        results = {name: found[name] for name in want}
+        if requires_grad:
+            tile["saved"] = found["saved"]
+            if output is not None:
+                tile[grad_of(output)] = backend.xp.ones_like(found[output])
+            results.update(_back_project(ops, rows, tile, requires_grad, sums, overwrite=True))
+        return {name: results.pop(name) for name in sums}, results
 
     per_token = {n: a for n, a in operands.items() if n not in SHARED and a is not None}
-    sums = _zeros(backend, operands, [name for name in requires_grad if name in SHARED])
-    sums, joined = backend.scan(step, sums, per_token, operands["chunk_size"])
+    sums, joined = products.scan_tokens(
+        products.checkpointed(step, [operands[head.weight] for head in ops.heads]),
+        _zeros(backend, operands, [name for name in requires_grad if name in SHARED]),
+        per_token,
+        lambda tokens: tokens_per_chunk(method, tokens),
+        method.shards,
+    )
     return {**sums, **joined}
 
 
-def _by_classes(ops: HeadOps, backend: Backend, operands: Operands, requires_grad: Names) -> Arrays:
-    xp, projectors = backend.xp, [backend.reduce.projector() for _ in ops.heads]
-    operands = _without_skipped(ops, backend, operands)
-    labels, where = operands["labels"], operands["where"]
-    tokens, classes = operands["x"].shape[0], operands["weight"].shape[0]
+def _by_classes(
+    ops: HeadOps, backend: Backend, operands: Operands, requires_grad: Names, size: int
+) -> Arrays:
+    """The backward pass from the saved numbers, given which a gradient is entry by entry.
+
+    Kept logits are never overwritten, since autograd may run this again.
+    """
+    xp, products, kept = backend.xp, backend.products, P_HEAD.logits in operands
+    projectors, names = [products.projector() for _ in ops.heads], [h.logits for h in ops.heads]
+    operands, labels = _without_skipped(ops, backend, operands), operands["labels"]
     per_class = {name: operands[name] for name in PER_CLASS if operands.get(name) is not None}
-    per_class["classes"] = backend.arange(classes, labels.dtype, labels)
-    if where is not None and where.shape[1] != 1:
-        per_class["where"] = xp.permute_dims(where, (1, 0))
+    per_class["indices"] = backend.arange(operands["classes"], labels.dtype, labels)
+    per_class.update({name: xp.permute_dims(operands[name], (1, 0)) for name in names if kept})
 
     def step(sums: Arrays, block: Arrays) -> tuple[Arrays, Arrays]:
-        tile = {**operands, **block, "labels": labels - block["classes"][:1, None]}
-        if "where" in block:
-            tile["where"] = xp.permute_dims(block["where"], (1, 0))
-        rows, tile, tanhs = _project(ops, backend, tile, projectors)
-        for at, head in enumerate(ops.heads):
-            maximum = tile["maxima"][:, 2 * at : 2 * at + 2]
-            tile[head.logits] = _with_maximum(backend, tile[head.logits], maximum, block["classes"])
-        rows = rows.replace(x=tile["x_logits"])
-        found = _back_project(ops, rows, tile, tanhs, requires_grad, sums)
-        return {name: found.pop(name) for name in sums}, found
+        tile = {**operands, **block, "first_class": block["indices"][:1, None]}
+        if kept:
+            tile.update({name: xp.permute_dims(block[name], (1, 0)) for name in names})
+        else:
+            for at, (name, z) in enumerate(_project(ops, backend, tile, projectors).items()):
+                maximum = tile["maxima"][:, 2 * at : 2 * at + 2]
+                tile[name] = _with_maximum(backend, z, maximum, tile["first_class"])
+        rows = _rows(backend, tile)
+        results = _back_project(ops, rows, tile, requires_grad, sums, overwrite=not kept)
+        return {name: results.pop(name) for name in sums}, results
 
-    size = max(1, min(_WIDEST_BLOCK, operands["chunk_size"] * classes // tokens))
     sums = _zeros(backend, operands, [name for name in requires_grad if name not in PER_CLASS])
     sums, joined = backend.scan(step, sums, per_class, size)
     return {**sums, **joined}
 
 
+def _project(ops: HeadOps, backend: Backend, tile: Operands, projectors: list[Projector]) -> Arrays:
+    """Each head's logits."""
+    logits = {}
+    for head, project in zip(ops.heads, projectors, strict=True):
+        hidden, bias, factors = tile[head.hidden], tile.get(head.bias), _factors(head, tile)
+        z = project(hidden, cast(backend, tile[head.weight], hidden.dtype))
+        if bias is not None or factors:
+            rows, bias = Rows(backend, z, 1, None, None), None if bias is None else bias[None, :]
+            found = backend.products.apply(EPILOGUE, rows, (), {"output": z}, bias=bias, **factors)
+            z = found["output"]
+        logits[head.logits] = z
+    return logits
+
+
+def _back_project(
+    ops: HeadOps, rows: Rows, tile: Operands, requires_grad: Names, sums: Arrays, overwrite: bool
+) -> Arrays:
+    """One tile's share of the gradients, added to those in `sums`."""
+    backend, products = rows.backend, rows.backend.products
+    heads = [h for h in ops.heads if any(n in requires_grad for n in (h.hidden, h.weight, h.bias))]
+    want = tuple([head.grad for head in heads])
+    want += ("grad_temperature",) if "temperature" in requires_grad else ()
+    # The derivative of a cap still needs the logits.
+    out = {h.grad: tile[h.logits] for h in heads if overwrite and tile.get(h.softcap) is None}
+    gradients, found = ops.gradient(rows, tile, want, out), {}
+
+    def add(name: str, gradient: Array) -> None:
+        found[name] = sums[name] + gradient if name in sums else gradient
+
+    if "temperature" in requires_grad:
+        add("grad_temperature", gradients["grad_temperature"])
+    for head in heads:
+        z, g, factors = tile[head.logits], gradients[head.grad], _factors(head, tile)
+        terms = {"grad": g, "extra_grad": gradients.get("extra_" + head.grad)}
+        if factors or terms["extra_grad"] is not None:
+            plain, into = Rows(backend, z, 1, None, None), {"grad_x": z if overwrite else g}
+            g = products.apply(EPILOGUE_GRAD, plain, (), into, **terms, **factors)["grad_x"]
+        for name, other, axis in ((head.hidden, head.weight, 1), (head.weight, head.hidden, 0)):
+            if name in requires_grad:
+                total = sums.get(grad_of(name))
+                found[grad_of(name)] = products.add_product(total, g, tile[other], axis)
+        if head.bias in requires_grad:
+            total = backend.apply(BIAS_GRAD, Rows(backend, g, 0, None, None))["total"]
+            add(grad_of(head.bias), total[0, :])
+    return found
+
+
 def _maxima(ops: HeadOps, rows: Rows, tile: Operands) -> Array:
-    """For each head, two columns: the index and the value of a token's largest logit."""
+    """For each head, two columns: the index and the value of each token's largest logit."""
     backend, columns = rows.backend, []
     for head in ops.heads:
         index = top_class(rows.replace(x=tile[head.logits]))
@@ -129,127 +197,55 @@ def _maxima(ops: HeadOps, rows: Rows, tile: Operands) -> Array:
     return pack(rows, *[cast(backend, c, backend.dtypes.compute(rows.x.dtype)) for c in columns])
 
 
-def _with_maximum(backend: Backend, logits: Array, maximum: Array, classes: Array) -> Array:
+def _with_maximum(backend: Backend, logits: Array, maximum: Array, first_class: Array) -> Array:
     """Give a block of recomputed logits exactly the maximum that the forward pass saw.
 
-    A product of another shape rounds differently, and (logit - maximum) / temperature would
-    magnify that last bit without bound.
+    A product of another shape rounds differently, and (logit - maximum) / temperature magnifies
+    that last bit without bound. So the top entry is raised to +inf, and all are cut to the maximum.
     """
     xp, value = backend.xp, cast(backend, maximum[:, 1:], logits.dtype)
-    is_top = classes[None, :] == cast(backend, maximum[:, :1], classes.dtype)
-    return xp.where(is_top, value, xp.minimum(logits, value))
+    index = cast(backend, maximum[:, :1], first_class.dtype) - first_class
+    inside = (index >= 0) & (index < logits.shape[1]) & xp.isfinite(value)
+    lift = xp.where(inside, inf, xp.zeros_like(value))
+    return xp.minimum(backend.reduce.add_at(logits, xp.where(inside, index, 0), lift, 1), value)
 
 
-def _project(
-    ops: HeadOps,
-    backend: Backend,
-    tile: Operands,
-    projectors: list[Callable[[Array, Array], Array]],
-) -> tuple[Rows, Operands, list[Array | None]]:
-    """z = softcap tanh((hidden @ weight.T + bias) scale / softcap). Also return each tanh."""
-    xp, logits, tanhs = backend.xp, {}, []
-    for head, project in zip(ops.heads, projectors, strict=True):
-        hidden, bias = tile[head.hidden], tile.get(head.bias)
-        z = project(hidden, cast(backend, tile[head.weight], hidden.dtype))
-        scale, softcap, dtype = tile.get(head.scale), tile.get(head.softcap), z.dtype
-        if scale is not None or softcap is not None:  # float16 may hold neither, nor z / softcap.
-            z = cast(backend, z, backend.dtypes.compute(dtype))
-        scale, softcap = _like(backend, scale, z), _like(backend, softcap, z)
-        in_place, dead, tanh = not backend.differentiating(z, bias, softcap), None, None
-        if bias is not None:
-            bias = cast(backend, bias, z.dtype)[None, :]
-            if softcap is not None and may_hold(backend, bias == -inf):
-                dead, bias = bias == -inf, xp.where(bias == -inf, 0.0, bias)
-            z = operator.iadd(z, bias) if in_place else z + bias
-        if scale is not None:
-            z = operator.imul(z, scale) if in_place else z * scale
-        if softcap is not None:
-            tanh = xp.tanh(operator.itruediv(z, softcap) if in_place else z / softcap)
-            z = tanh * softcap if dead is None else xp.where(dead, -inf, tanh * softcap)
-        logits[head.logits] = cast(backend, z, dtype)
-        tanhs.append(tanh)
-    where = tile["where"]
-    if tile.get("mask_of_token") is not None:
-        where = xp.take(where, backend.reduce.squeeze(tile["mask_of_token"], 1), axis=0)
-    rows = Rows(backend, logits["x_logits"], 1, tile["temperature"], where)
-    return rows, {**tile, **logits}, tanhs
+def _rows(backend: Backend, tile: Operands) -> Rows:
+    xp, where, masks = backend.xp, tile.get("where"), tile.get("masks")
+    if masks is not None:
+        masks = xp.permute_dims(masks, (1, 0))
+        if tile.get("mask_of_token") is not None:
+            masks = xp.take(masks, backend.reduce.squeeze(tile["mask_of_token"], 1), axis=0)
+        where = masks if where is None else where & masks
+    return Rows(backend, tile[P_HEAD.logits], 1, tile.get("temperature"), where)
 
 
-def _back_project(
-    ops: HeadOps,
-    rows: Rows,
-    tile: Operands,
-    tanhs: list[Array | None],
-    requires_grad: Names,
-    sums: Arrays,
-) -> Arrays:
-    """The gradients of the `requires_grad` operands from one tile, added to those in `sums`."""
-    backend, xp = rows.backend, rows.backend.xp
-    heads = [
-        h
-        for h in ops.heads
-        if h.hidden in requires_grad or h.weight in requires_grad or h.bias in requires_grad
-    ]
-    want = tuple(["grad_x" if head is P_HEAD else "grad_q" for head in heads])
-    want += ("grad_temperature",) if "temperature" in requires_grad else ()
-    gradients, found = ops.gradient(rows, tile, want) if want else {}, {}
-
-    def add(name: str, gradient: Array) -> None:
-        found[name] = sums[name] + gradient if name in sums else gradient
-
-    if "temperature" in requires_grad:
-        add("grad_temperature", gradients["grad_temperature"])
-    for head, tanh in zip(ops.heads, tanhs, strict=True):
-        if head not in heads:
-            continue
-        g = gradients["grad_x" if head is P_HEAD else "grad_q"]
-        if tanh is not None:
-            g = cast(backend, g, tanh.dtype) * (1 - tanh * tanh)
-        if tile.get(head.scale) is not None:
-            g = cast(backend, g, backend.dtypes.compute(g.dtype))
-            g = g * _like(backend, tile[head.scale], g)
-        g = cast(backend, g, rows.x.dtype if head is P_HEAD else tile["q"].dtype)
-        for name, other, axis in ((head.hidden, head.weight, 1), (head.weight, head.hidden, 0)):
-            if name in requires_grad:
-                total = sums.get("grad_" + name)
-                found["grad_" + name] = backend.reduce.add_product(total, g, tile[other], axis)
-        if head.bias in requires_grad:
-            add("grad_" + head.bias, xp.sum(g, axis=0, dtype=backend.dtypes.compute(g.dtype)))
-    return found
+def _method(operands: Operands) -> Method:
+    return Method(*[operands[name] for name in Method._fields])
 
 
-def _like(backend: Backend, number: Any, logits: Array) -> Any:
-    return (
-        number
-        if number is None or isinstance(number, float)
-        else cast(backend, number, logits.dtype)
-    )
+def _factors(head: Head, tile: Operands) -> Operands:
+    given = {"scale": tile.get(head.scale), "softcap": tile.get(head.softcap)}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _without_skipped(ops: HeadOps, backend: Backend, tile: Operands) -> Operands:
-    """A skipped token's hidden states are 0, or a NaN in them would reach the weight's gradient."""
+    """Zero a skipped token's hidden states, or a NaN in them would reach the weight's gradient."""
     skipped = tile["labels"] == SKIP
     if not may_hold(backend, skipped):
         return tile
-    return {
-        **tile,
-        **{h.hidden: backend.xp.where(skipped, 0.0, tile[h.hidden]) for h in ops.heads},
-    }
+    zeroed = {head.hidden: backend.xp.where(skipped, 0.0, tile[head.hidden]) for head in ops.heads}
+    return {**tile, **zeroed}
 
 
 def _zeros(backend: Backend, operands: Operands, names: list[str]) -> Arrays:
-    """Half precision adds up in float32."""
-    return {
-        "grad_" + name: backend.xp.zeros_like(
-            operands[name], dtype=backend.dtypes.compute(operands[name].dtype)
-        )
-        for name in names
-    }
+    """The start of these operands' gradients. Half precision is summed in float32."""
+    xp, compute = backend.xp, backend.dtypes.compute
+    return {grad_of(n): xp.zeros_like(operands[n], dtype=compute(operands[n].dtype)) for n in names}
 
 
-def _widened(ops: HeadOps, backend: Backend, operands: Operands) -> dict[str, Any]:
-    """The layers in float32, in which autograd then adds the chunks' gradients."""
-    rows = Rows(backend, operands["x"], 1, None, None)
+def _widened(ops: HeadOps, backend: Backend, operands: Operands) -> Arrays:
+    """The weights and biases in float32, so that autograd sums the chunks' gradients in that."""
     names = [name for head in ops.heads for name in (head.weight, head.bias)]
-    dtype = backend.dtypes.compute(rows.x.dtype)
-    return {n: as_array(rows, operands[n], dtype) for n in names if operands.get(n) is not None}
+    dtype = backend.dtypes.compute(operands["x"].dtype)
+    return {n: cast(backend, operands[n], dtype) for n in names if operands.get(n) is not None}

@@ -1,133 +1,126 @@
-"""The heads' entries in the table of operations, and which gradient each call gets."""
+"""The heads' entries in the table of operations, with a gradient for each way in `method.py`."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..._core.dtypes import cast
-from ..._core.operation import PER_ROW, Operand, Operation, Result
+from ..._core.operation import PER_ROW, Operand, Operation, Result, grad_of, primal_of
 from ..._core.protocols import Rows
 from ..._core.types import Arrays, Names, Operands
 from ..loss_weights import Weights
-from ..shift import unpack
 from . import loops
 from .loops import HeadOps
-from .operands import KL_OPERANDS, LOSS_OPERANDS, P_HEAD
-from .scores import COMPARING, SAVED, SCORING, TERMS
+from .operands import KL_OPERANDS, LOSS_OPERANDS, P_HEAD, PICK_OPERANDS, Q_HEAD
+from .scores import KL_OPS, LOSS_OPS, PICK_OPS, loss_terms
 
 
-def _operands(rows: Rows, operands: Operands) -> Operands:
-    return {**operands, "x": rows.x, "temperature": rows.temperature, "where": rows.where}
-
-
-def linear_score(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    """`loss` is `losses.weighted_losses` of each token, and `total` its sum."""
-    per_token = tuple(["loss" if name == "total" else name for name in want])
-    results = loops.forward(SCORING, rows.backend, _operands(rows, operands), per_token, "loss")
-    if "total" in want:
-        results["total"] = rows.backend.reduce.total(results["loss"])
-    return results
-
-
-def linear_score_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    backend, xp, saved = rows.backend, rows.backend.xp, operands["saved"]
-    if (of_total := operands.pop("grad_total", None)) is not None:
-        operands["grad_loss"] = xp.broadcast_to(of_total, (saved.shape[0], 1))
-    requires_grad = tuple(
-        [n[len("grad_") :] for n in want if n[len("grad_") :] not in Weights._fields]
-    )
-    gradients = (
-        loops.backward(SCORING, backend, _operands(rows, operands), requires_grad)
-        if requires_grad
-        else {}
-    )
-    log_prob, mean, logsumexp = unpack(rows, saved[:, -len(TERMS) :])
-    for name, term in zip(Weights._fields, (-log_prob, -mean, logsumexp * logsumexp), strict=True):
-        if "grad_" + name in want:
-            gradients["grad_" + name] = operands["grad_loss"] * xp.where(xp.isinf(term), 0.0, term)
-    return gradients
-
-
-def linear_kl(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    return loops.forward(COMPARING, rows.backend, _operands(rows, operands), want, "kl")
-
-
-def linear_kl_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    requires_grad = tuple([name[len("grad_") :] for name in want])
-    return loops.backward(COMPARING, rows.backend, _operands(rows, operands), requires_grad)
-
-
-def early_grad(rows: Rows, want: Names, **operands: Any) -> Arrays:
-    """Scale the precomputed gradients by grad_output."""
-    g = next(operands[name] for name in _RESULT_GRADS if operands.get(name) is not None)
-    units = {name: operands[name.replace("grad_", "unit_")] for name in want}
-    return {name: cast(rows.backend, unit, g.dtype) * g for name, unit in units.items()}
-
-
-def _suits_early(operands: Operands, requires_grad: Names) -> bool:
-    """A float16 gradient must wait for the loss scale, or it underflows.
-
-    A weight's gradient is held until the backward pass, so it must be smaller than the logits. In
-    half precision it is also a float32 sum, which must stay near the size of a chunk's logits.
-    """
-    dtypes = [str(operands[name].dtype) for name in ("x", "q_hidden") if name in operands]
-    if any(dtype.removeprefix("torch.") == "float16" for dtype in dtypes):
-        return False
-    if "weight" not in requires_grad:
-        return True
-    tokens, features = operands["x"].shape
-    narrow, full = features <= 2 * operands["chunk_size"], operands["x"].dtype.itemsize >= 4
-    return (
-        isinstance(tokens, int)
-        and features <= tokens
-        and (narrow or (full and 4 * features <= tokens))
-    )
-
-
-_RESULT_GRADS = ("grad_total", "grad_loss", "grad_kl")
+def _unit(name: str) -> str:
+    """The name of an operand's precomputed gradient, which is for a grad_output of 1."""
+    return "unit_" + name
 
 
 def _declare(
-    name: str, ops: HeadOps, results: dict[str, Result], early: Names, saved: int
+    name: str,
+    ops: HeadOps,
+    operands: dict[str, Operand],
+    outputs: dict[str, Result],
+    precomputable: Names = (),
 ) -> Operation:
-    """Declare an operation. The forward pass can precompute the gradients of those in `early`."""
-    scoring = ops is SCORING
-    operands = LOSS_OPERANDS if scoring else KL_OPERANDS
-    given = tuple("grad_" + result for result in results)
-    layers = [name for head in ops.heads for name in head[:3]]
-    late = {"grad_" + n: Result(n, n) for n in layers} | {"grad_temperature": PER_ROW}
-    late |= {"grad_" + n: PER_ROW for n in Weights._fields if scoring}
-    # Precomputed gradients stay in float32, so they are rounded once, after the scaling.
-    units = {"unit_" + n: Result(n, saved_for=n) for n in early}
+    """`precomputable` lists the operands whose gradient is a multiple of the one output's."""
+    # A `total` is the sum of each token's `loss`.
+    output = "loss" if "total" in outputs else next(iter(outputs))
 
-    def records(*names: str) -> dict[str, Operand]:
-        return {name: operands.get(name, Operand("list")) for name in names}
+    def forward(rows: Rows, want: Names, **given: Any) -> Arrays:
+        precompute = tuple([n for n in precomputable if _unit(n) in want])
+        units = [_unit(n) for n in precompute]
+        per_token = tuple([output if n == "total" else n for n in want if n not in units])
+        found = loops.forward(ops, rows.backend, _all(rows, given), per_token, output, precompute)
+        if "total" in want:
+            found["total"] = rows.backend.reduce.total(found[output])
+        return {**found, **{_unit(n): found[grad_of(n)] for n in precompute}}
 
-    common: dict[str, Any] = {"rowwise": False, "loops": True}
-    definition = linear_score_grad if scoring else linear_kl_grad
-    reads = (*operands, "saved", *given)
-    blocks: dict[str, Any] = {"operands": records(*reads, "maxima"), "suits": loops.suits_classes}
+    def scaled(rows: Rows, want: Names, **given: Any) -> Arrays:
+        """Scale the precomputed gradients by grad_output."""
+        g, given = given[grad_of(next(iter(outputs)))], _all(rows, given)
+        scale, names = rows.backend.products.scaled, [primal_of(n) for n in want]
+        return {grad_of(n): scale(given[_unit(n)], g, given[n].dtype) for n in names}
+
+    def backward(rows: Rows, want: Names, **given: Any) -> Arrays:
+        if (g := given.pop("grad_total", None)) is not None:
+            given["grad_loss"] = rows.backend.xp.broadcast_to(g, (rows.x.shape[0], 1))
+        names = tuple([primal_of(n) for n in want if primal_of(n) not in Weights._fields])
+        found = loops.backward(ops, rows.backend, _all(rows, given), names) if names else {}
+        if len(names) < len(want):
+            terms = loss_terms(rows, given["saved"])
+            found.update({grad_of(n): given["grad_loss"] * term for n, term in terms.items()})
+        return found
+
+    results = {
+        **outputs,
+        "argmax": Result(1, "index"),
+        "saved": Result(ops.saved_columns, saved_for="any"),
+        "maxima": Result(2 * len(ops.heads), saved_for="any"),
+        **{head.logits: Result("classes", head.hidden, saved_for="any") for head in ops.heads},
+        # These stay in float32, so they are rounded once, after the scaling.
+        **{_unit(n): Result(n, saved_for=n) for n in precomputable},
+    }
+    grads = {grad_of(n): Result(n, n) for h in ops.heads for n in (h.hidden, h.weight, h.bias)}
+    grads |= {grad_of(n): PER_ROW for n in Weights._fields if n in operands}
+    if not ops.whole_rows:  # `pick_grad` has none.
+        grads["grad_temperature"] = PER_ROW
+
+    def reading(*saved: str) -> dict[str, Operand]:
+        upstream = {grad_of(n): result.as_operand() for n, result in outputs.items()}
+        return operands | upstream | {n: results[n].as_operand() for n in saved}
+
+    def looping(way: str, suits: Any, *saved: str) -> Operation:
+        options: dict[str, Any] = {"suits": suits, "rowwise": False, "loops": True}
+        return Operation(name + way, backward, grads, operands=reading("saved", *saved), **options)
+
     gradients = [
-        Operation(name + "_grad_by_classes", definition, late, **blocks, **common),
-        Operation(name + "_grad", definition, late, operands=records(*reads), **common),
+        looping("_grad_kept", _suits_kept, *[head.logits for head in ops.heads]),
+        looping("_grad_by_classes", _suits_by_classes, "maxima"),
+        looping("_grad_by_tokens", None),
     ]
-    if early:
-        scaled = {"grad_" + n: late["grad_" + n] for n in early}
-        options: dict[str, Any] = {"suits": _suits_early, "rowwise": False}
-        reads = (*early[1:], *units, *given)
-        gradients.insert(
-            0, Operation(name + "_early", early_grad, scaled, operands=records(*reads), **options)
-        )
-    results = results | units | {"saved": Result(saved, saved_for="any")}
-    results["maxima"] = Result(2 * len(ops.heads), saved_for="any")
-    definition = linear_score if scoring else linear_kl
-    return Operation(name, definition, results, operands=operands, gradients=gradients, **common)
+    if precomputable:
+        own = {grad_of(n): grads[grad_of(n)] for n in precomputable}
+        reads = reading(*map(_unit, precomputable))
+        options: dict[str, Any] = {"suits": _suits_precomputed, "rowwise": False}
+        early = Operation(name + "_grad_scaled", scaled, own, operands=reads, **options)
+        gradients.insert(0, early)
+    return Operation(
+        name, forward, results, operands=operands, gradients=gradients, rowwise=False, loops=True
+    )
 
 
-_WIDTH = sum(SAVED.values()) + len(TERMS)
-LINEAR_TOTAL = _declare("linear_total", SCORING, {"total": Result(None)}, tuple(P_HEAD[:3]), _WIDTH)
-LINEAR_LOSSES = _declare("linear_losses", SCORING, {"loss": PER_ROW}, ("x",), _WIDTH)
+def _all(rows: Rows, operands: Operands) -> Operands:
+    return {**operands, "x": rows.x, "temperature": rows.temperature, "where": rows.where}
+
+
+def _suits_precomputed(operands: Operands, requires_grad: Names) -> bool:
+    """A float16 gradient must wait for the loss scale, or it underflows."""
+    dtypes = [str(operands[name].dtype) for name in ("x", Q_HEAD.hidden) if name in operands]
+    if any(dtype.removeprefix("torch.") == "float16" for dtype in dtypes):
+        return False
+    return P_HEAD.weight not in requires_grad or bool(operands["precompute"])
+
+
+def _suits_kept(operands: Operands, requires_grad: Names) -> bool:
+    return bool(operands["keep"])
+
+
+def _suits_by_classes(operands: Operands, requires_grad: Names) -> bool:
+    trained = P_HEAD.weight in requires_grad or Q_HEAD.weight in requires_grad
+    return trained and bool(operands["by_classes"])
+
+
+_LAYER = P_HEAD.hidden, P_HEAD.weight, P_HEAD.bias
+LINEAR_TOTAL = _declare("linear_total", LOSS_OPS, LOSS_OPERANDS, {"total": Result(None)}, _LAYER)
+LINEAR_LOSSES = _declare("linear_losses", LOSS_OPS, LOSS_OPERANDS, {"loss": PER_ROW}, ("x",))
 LINEAR_SCORES = _declare(
-    "linear_scores", SCORING, {"loss": PER_ROW, "entropy": PER_ROW}, (), _WIDTH
+    "linear_scores", LOSS_OPS, LOSS_OPERANDS, {"loss": PER_ROW, "entropy": PER_ROW}
 )
-LINEAR_KL = _declare("linear_kl", COMPARING, {"kl": PER_ROW}, ("x", "q_hidden"), 8)
+LINEAR_PICK = _declare(
+    "linear_pick", PICK_OPS, PICK_OPERANDS, {"log_probs": Result("tokens"), "entropy": PER_ROW}
+)
+LINEAR_KL = _declare("linear_kl", KL_OPS, KL_OPERANDS, {"kl": PER_ROW}, ("x", Q_HEAD.hidden))

@@ -1,84 +1,138 @@
-"""What a head computes from one tile of logits: the loss or KL, and their gradients."""
+"""What a head computes from one tile of logits, and the gradient of that."""
 
 from __future__ import annotations
 
-from ..._core.dtypes import cast
 from ..._core.protocols import Rows
 from ..._core.types import Array, Arrays, Names, Operands
-from .. import losses
 from ..information import KL, KL_GRAD
 from ..labels import SKIP
 from ..loss_weights import Weights
-from ..score import SCORE_GRAD
+from ..losses import loss_scores, weighted_losses
+from ..pick import PICK, PICK_GRAD
+from ..score import SCORE, SCORE_GRAD
 from ..shift import pack
 from .loops import HeadOps
 from .operands import P_HEAD, Q_HEAD
 
-# What is computed from a tile of logits. `saved` holds these, with zeros for what is not in use.
-SAVED = {"stats": 3, "mean_stats": 3, "mean_shifted": 1, "untempered_stats": 3}
-TERMS = ("log_prob", "mean_log_prob", "logsumexp")
+# The columns of `saved`. Those that a call does not use are 0.
+_STATS = SCORE.results["stats"].size
+_OF_ENTROPY = {"stats": _STATS, "mean_shifted": 1}
+_OF_LOSS = {
+    **_OF_ENTROPY,
+    "mean_stats": SCORE.results["mean_stats"].size,
+    "untempered_stats": _STATS,
+    **dict.fromkeys(("log_prob", "mean_log_prob", "logsumexp"), 1),
+}
+_OF_PICK = {**_OF_ENTROPY, "pick_stats": PICK.results["stats"].size}
 
 
-def _score(rows: Rows, tile: Operands, want: Names) -> Arrays:
-    backend, xp, weights = rows.backend, rows.backend.xp, Weights(*map(tile.get, Weights._fields))
+def _packed(rows: Rows, columns: Operands, found: Arrays) -> Array:
+    zero = rows.backend.xp.zeros_like(next(iter(found.values()))[:, :1])
+    parts = [[found[name]] if name in found else [zero] * size for name, size in columns.items()]
+    return pack(rows, *[column for part in parts for column in part])
+
+
+def _unpacked(columns: Operands, saved: Array) -> Arrays:
+    found, start = {}, 0
+    for name, size in columns.items():
+        found[name], start = saved[:, start : start + size], start + size
+    return found
+
+
+def _loss(rows: Rows, tile: Operands, want: Names) -> Arrays:
+    weights = Weights(*[tile.get(name) for name in Weights._fields])
     more: Names = ("entropy",) if "entropy" in want else ()
     if "saved" in want:
         more += ("stats", "mean_shifted") if more else ("stats",)
         more += () if weights.of_mean is None else ("mean_stats",)
-    scores = losses.loss_scores(rows, weights, more, tile["labels"], SKIP, _class_weight(tile))
-    results = {**scores, "loss": losses.weighted_losses(backend, scores, weights)[0]}
+    found = loss_scores(rows, weights, more, tile["labels"], SKIP, _class_weight(tile))
+    found["loss"] = weighted_losses(rows.backend, found, weights)[0]
     if "saved" in want:
-        zero = xp.zeros_like(scores["log_prob"])
-        saved = [[scores[n]] if n in scores else [zero] * size for n, size in SAVED.items()]
-        terms = [scores.get(name, zero) for name in TERMS]
-        results["saved"] = pack(rows, *[column for part in saved for column in part], *terms)
-    return results
+        found["saved"] = _packed(rows, _OF_LOSS, found)
+    return found
 
 
-def _score_gradient(rows: Rows, tile: Operands, want: Names) -> Arrays:
-    backend, saved, start = rows.backend, {}, 0
-    for name, size in SAVED.items():
-        saved[name], start = tile["saved"][:, start : start + size], start + size
-    untempered, of_square = saved.pop("untempered_stats"), None
-    given, g = {"grad_entropy": tile.get("grad_entropy")}, tile.get("grad_loss")
+def _loss_gradient(rows: Rows, tile: Operands, want: Names, out: Arrays) -> Arrays:
+    """Each score's gradient is its weight in the loss, and `score_grad` does the rest."""
+    backend, saved, g = rows.backend, _unpacked(_OF_LOSS, tile["saved"]), tile.get("grad_loss")
+    given = {name: saved[name] for name in ("stats", "mean_shifted", "mean_stats")}
+    labels, extra = tile["labels"], {}
     if g is not None:
         given["grad_log_prob"] = -g if tile.get("of_target") is None else -g * tile["of_target"]
         if tile.get("of_mean") is not None:
             given["grad_mean_log_prob"] = -g * tile["of_mean"]
         if tile.get("of_square") is not None:
-            logsumexp = tile["saved"][:, -1:]
-            logsumexp = backend.xp.where(backend.xp.isinf(logsumexp), 0.0, logsumexp)
-            of_square = 2 * g * tile["of_square"] * logsumexp
-    if rows.temperature is None:
-        given["grad_logsumexp"] = of_square
-    given.update({"labels": tile["labels"], "class_weight": _class_weight(tile)})
-    gradients = backend.apply(SCORE_GRAD, rows, want, **saved, **given)
-    if rows.temperature is not None and of_square is not None and "grad_x" in want:
-        plain = rows.replace(temperature=None)
-        more = backend.apply(SCORE_GRAD, plain, stats=untempered, grad_logsumexp=of_square)
-        gradients["grad_x"] = gradients["grad_x"] + more["grad_x"]
-    return gradients
+            of_square = 2 * g * tile["of_square"] * _zero_if_infinite(rows, saved["logsumexp"])
+            if rows.temperature is None:
+                given["grad_logsumexp"] = of_square
+            elif "grad_x" in want:  # The z-loss sees no temperature, so it takes its own pass.
+                plain, stats = rows.replace(temperature=None), saved["untempered_stats"]
+                found = backend.apply(SCORE_GRAD, plain, stats=stats, grad_logsumexp=of_square)
+                extra = {"extra_grad_x": found["grad_x"]}
+    others = {
+        "labels": labels - tile["first_class"] if "first_class" in tile else labels,
+        "class_weight": _class_weight(tile),
+        "grad_entropy": tile.get("grad_entropy"),
+    }
+    return {**extra, **backend.products.apply(SCORE_GRAD, rows, want, out, **given, **others)}
+
+
+def loss_terms(rows: Rows, saved: Array) -> Arrays:
+    """What each of the `Weights` multiplies in a token's loss, and so its gradient."""
+    found = _unpacked(_OF_LOSS, saved)
+    terms = -found["log_prob"], -found["mean_log_prob"], found["logsumexp"] * found["logsumexp"]
+    return {name: _zero_if_infinite(rows, terms[at]) for at, name in enumerate(Weights._fields)}
+
+
+def _zero_if_infinite(rows: Rows, values: Array) -> Array:
+    return rows.backend.xp.where(rows.backend.xp.isinf(values), 0.0, values)
 
 
 def _class_weight(tile: Operands) -> Array | None:
     return None if tile.get("class_weight") is None else tile["class_weight"][None, :]
 
 
+def _pick(rows: Rows, tile: Operands, want: Names) -> Arrays:
+    backend, saving = rows.backend, "saved" in want
+    wanted = ("log_probs", "stats") if saving else ("log_probs",)
+    picked = backend.apply(PICK, rows, wanted, tokens=tile["tokens"], ignore_index=SKIP)
+    found = {"pick_stats": picked["stats"]} if saving else {}
+    if "entropy" in want:
+        scores = ("entropy", *_OF_ENTROPY) if saving else ("entropy",)
+        found.update(backend.apply(SCORE, rows, scores, labels=tile["labels"], ignore_index=SKIP))
+    if saving:
+        found["saved"] = _packed(rows, _OF_PICK, found)
+    return {**found, "log_probs": picked["log_probs"]}
+
+
+def _pick_gradient(rows: Rows, tile: Operands, want: Names, out: Arrays) -> Arrays:
+    backend, saved, terms = rows.backend, _unpacked(_OF_PICK, tile["saved"]), []
+    stats = saved.pop("pick_stats")
+    if (g := tile.get("grad_log_probs")) is not None:
+        listed = {"tokens": tile["tokens"], "ignore_index": SKIP}
+        terms.append(backend.apply(PICK_GRAD, rows, stats=stats, grad_log_probs=g, **listed))
+    if (g := tile.get("grad_entropy")) is not None:
+        terms.append(backend.products.apply(SCORE_GRAD, rows, want, out, grad_entropy=g, **saved))
+    return {**terms[-1], "extra_grad_x": terms[0]["grad_x"]} if len(terms) > 1 else terms[0]
+
+
 def _kl(rows: Rows, tile: Operands, want: Names) -> Arrays:
-    found = rows.backend.apply(KL, rows, ("kl", "stats") if "saved" in want else (), q=tile["q"])
+    wanted = ("kl", "stats") if "saved" in want else ("kl",)
+    found = rows.backend.apply(KL, rows, wanted, q=tile[Q_HEAD.logits])
     results = {"kl": rows.backend.xp.where(tile["labels"] == SKIP, 0.0, found["kl"])}
-    if "saved" in want:
-        results["saved"] = pack(
-            rows, found["stats"], cast(rows.backend, tile["labels"], results["kl"].dtype)
-        )
-    return results
+    return {**results, "saved": found["stats"]} if "saved" in want else results
 
 
-def _kl_gradient(rows: Rows, tile: Operands, want: Names) -> Arrays:
-    stats, g = tile["saved"][:, :-1], tile["grad_kl"]
-    g = rows.backend.xp.where(tile["saved"][:, -1:] == SKIP, 0.0, g)
-    return rows.backend.apply(KL_GRAD, rows, want, q=tile["q"], stats=stats, grad_kl=g)
+def _kl_gradient(rows: Rows, tile: Operands, want: Names, out: Arrays) -> Arrays:
+    g = rows.backend.xp.where(tile["labels"] == SKIP, 0.0, tile["grad_kl"])
+    given = {"q": tile[Q_HEAD.logits], "stats": tile["saved"], "grad_kl": g}
+    return rows.backend.products.apply(KL_GRAD, rows, want, out, **given)
 
 
-SCORING = HeadOps((P_HEAD,), _score, _score_gradient)
-COMPARING = HeadOps((P_HEAD, Q_HEAD), _kl, _kl_gradient)
+def _width(columns: Operands) -> int:
+    return sum(columns.values())
+
+
+LOSS_OPS = HeadOps((P_HEAD,), _loss, _loss_gradient, _width(_OF_LOSS))
+PICK_OPS = HeadOps((P_HEAD,), _pick, _pick_gradient, _width(_OF_PICK), whole_rows=True)
+KL_OPS = HeadOps((P_HEAD, Q_HEAD), _kl, _kl_gradient, KL.results["stats"].size)
