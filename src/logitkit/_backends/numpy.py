@@ -11,7 +11,7 @@ from .._core.protocols import settings
 from .._core.types import Array, DType, Operands
 from .._definitions.sampling import Words, words_of
 from .._kernels import Launcher, cpu
-from .generic import GenericBackend, GenericDtypes, GenericReductions, GenericSeeds, MutableProducts
+from .generic import GenericBackend, GenericDtypes, GenericSeeds, MutableProducts, UfuncReductions
 from .plans import Allocator, Layout
 
 _KINDS = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
@@ -55,7 +55,7 @@ def has_kernel_dtypes(operands: Operands, chars: str) -> bool:
     return operands["x"].dtype.char in chars
 
 
-class _Reductions(GenericReductions):
+class _Reductions(UfuncReductions):
     def sum(self, values: Any, axis: int) -> Array:
         # NumPy adds in pairs only along contiguous memory.
         if values.dtype == _FLOAT32:
@@ -73,11 +73,6 @@ class _Reductions(GenericReductions):
     def move_axis(self, array: Array, source: int, destination: int) -> Array:
         same = source % array.ndim == destination % array.ndim
         return array if same else super().move_axis(array, source, destination)
-
-    def histogram(self, indices: Any, length: int, dtype: DType) -> Array:
-        counts = np.zeros((*indices.shape[:-1], length), dtype)
-        np.add.at(counts, (*np.indices(indices.shape, sparse=True)[:-1], indices), 1)
-        return counts
 
     def largest(self, values: Any, count: int | None) -> Array:
         if count is not None:
