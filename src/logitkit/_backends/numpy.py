@@ -19,7 +19,7 @@ _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtyp
 
 
 class NumPyDtypes(GenericDtypes):
-    """ml_dtypes' small floats included."""
+    """NumPy's dtypes, and the small floats of ml_dtypes, such as bfloat16."""
 
     def kind(self, dtype: DType) -> str | None:
         kind = _KINDS.get(dtype.kind)
@@ -57,7 +57,7 @@ def has_kernel_dtypes(operands: Operands, chars: str) -> bool:
 
 class _Reductions(UfuncReductions):
     def sum(self, values: Any, axis: int) -> Array:
-        # NumPy adds in pairs only along contiguous memory.
+        # NumPy's sum is accurate only along contiguous memory, so add in float64.
         if values.dtype == _FLOAT32:
             return values.sum(axis, _FLOAT64, keepdims=True).astype(_FLOAT32)
         return super().sum(values, axis)
@@ -97,7 +97,7 @@ class NumPyBackend(GenericBackend):
 
     @functools.cached_property
     def xp(self) -> Any:
-        # On first use, because it takes longer to import than all of logitkit.
+        # Imported on first use, because that takes longer than importing all of logitkit.
         import array_api_compat.numpy
 
         return array_api_compat.numpy
@@ -113,11 +113,8 @@ class NumPyBackend(GenericBackend):
         return result if result.ndim else result[()]
 
     def launcher(self, operands: Operands, axis: int) -> Launcher | None:
-        x = operands["x"]
-        if cpu.CPU is None:
-            cpu.note_missing(x.size)
-        fits = x.size and x.ndim and x.shape[axis] <= cpu.LONGEST_ROW
-        return cpu.CPU if fits and has_kernel_dtypes(operands, "fdeE") else None
+        known = has_kernel_dtypes(operands, "fdeE")
+        return cpu.launcher_for(operands["x"].shape, axis) if known else None
 
     def empty(self, example: Array, dtype: DType) -> Callable[[Any, Any], Array]:
         return lambda x, shape: np.empty(shape, dtype)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import sys
 import warnings
 from typing import Any
@@ -42,10 +43,12 @@ class CpuLauncher:
 CPU = None if native is None else CpuLauncher()
 
 
-def note_missing(entries: int) -> None:
-    """Say once that the kernels are absent, when a call is large enough for that to matter."""
-    if entries >= _LARGE_CALL and _broken is None:
+def launcher_for(shape: tuple[int, ...], axis: int) -> CpuLauncher | None:
+    """None for logits that the kernels cannot take. If they are absent, a large call warns once."""
+    entries = math.prod(shape)
+    if CPU is None and entries >= _LARGE_CALL and _broken is None:
         _warn_missing()
+    return CPU if shape and entries and shape[axis] <= LONGEST_ROW else None
 
 
 def explain_missing() -> str:

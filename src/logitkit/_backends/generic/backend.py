@@ -132,7 +132,7 @@ class GenericBackend:
         return "x", allocate
 
     def empty(self, example: Array, dtype: DType) -> Callable[[Any, Any], Array]:
-        """A function of an array like `example` and a shape."""
+        """`f(x, shape)` allocates on the device of `x`, which is like `example`."""
         return lambda x, shape: self.xp.empty(tuple(shape), dtype=dtype)
 
     def empty_like(self, example: Array, dtype: DType) -> Allocator:
@@ -143,7 +143,7 @@ class GenericBackend:
         return "definitions" if launcher is None else launcher.name
 
     def is_eager(self) -> bool:
-        """Whether each step is run as it is called, so that fewer steps take less time."""
+        """Whether each operation runs when it is called, and is not traced or put in a graph."""
         return True
 
     def fuses_steps(self) -> bool:
@@ -224,7 +224,7 @@ class GenericBackend:
         return array
 
     def traces_host_arrays(self) -> bool:
-        """Whether even NumPy arrays are symbolic just now."""
+        """Whether NumPy arrays are being traced too, as they are under torch.compile."""
         return False
 
     def is_split(self, array: Array) -> bool:

@@ -25,7 +25,7 @@ class GenericReductions:
         return self.backend.xp.any(flags, axis=axis, keepdims=True)
 
     def sum(self, values: Array, axis: int) -> Array:
-        """By halves."""
+        """A pairwise sum: add the two halves, until little is left."""
         spare = None
 
         def part(start: int, stop: int) -> Array:

@@ -65,7 +65,7 @@ class JaxBackend(GenericBackend):
         portable = is_portable()
         result, faulty = _compiled(definition, tree, fixed, portable, traced)
         if faulty is not None and self.is_concrete_on_cpu(faulty) and faulty:
-            # Step by step on NumPy, the definition can read the bad value and name it.
+            # Repeat the call on NumPy, which can read the bad value and name it in an error.
             NUMPY.run(definition, *jax.tree.unflatten(tree, map(_on_numpy, leaves)))
         return result
 
@@ -151,7 +151,7 @@ class JaxBackend(GenericBackend):
 
     def threefry(self, *words: Any) -> tuple[Array, Array]:
         # The same cipher as JAX's own generator, which compiles far faster than the unrolled one.
-        # Adding this broadcasts the words, along vmap's axes too, which the primitive needs.
+        # The primitive needs equal shapes, even under vmap. Adding these zeros broadcasts them.
         zeros = sum(word & 0 for word in words)
         unsigned = [(word + zeros).astype(jnp.uint32) for word in words]
         a, b = internals.threefry2x32(*unsigned)

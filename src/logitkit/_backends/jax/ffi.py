@@ -33,11 +33,11 @@ def is_available() -> bool:
 
 
 def serves(call: OpCall, own: Operands) -> bool:
-    x = own["x"]
-    fixed = x.ndim and all(isinstance(size, int) for size in x.shape)
-    if not (fixed and call.op.kernel in cpu.KERNELS and has_kernel_dtypes(own, "fdeE")):
+    shape = own["x"].shape
+    if not all(isinstance(size, int) for size in shape) or call.op.kernel not in cpu.KERNELS:
         return False
-    return bool(x.size and x.shape[call.axis] <= cpu.LONGEST_ROW and is_available())
+    fits = has_kernel_dtypes(own, "fdeE") and cpu.launcher_for(shape, call.axis) is not None
+    return fits and is_available()
 
 
 def launch(call: OpCall, own: Operands, results: dict[str, Any]) -> Arrays:

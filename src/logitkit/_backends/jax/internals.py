@@ -29,7 +29,7 @@ def separate_traces() -> AbstractContextManager[Any]:
 
 
 def is_tracing() -> bool:
-    """Whether a Python value that is made now will be used for many runs, or a whole batch."""
+    """Whether a Python value made now is baked into a jaxpr, or shared by a vmap's batch."""
     trace: Any = find_top_trace(())
     while trace is not None:
         if type(trace).__name__ not in _RUN_AT_ONCE:

@@ -10,9 +10,9 @@ from . import ffi
 
 
 def in_place(step: Callable[..., Any], carry: Any, arrays: Any, size: int, native: bool) -> Any:
-    """It neither reshapes nor pads, and so copies no array. `native` allows the C++ copies."""
+    """Loop over dynamic slices, which copies no whole array. `native` slices in C++."""
     like = next(iter(arrays.values()))
-    length, step = len(like), jax.jit(step)  # Finding the shapes then traces it no second time.
+    length, step = len(like), jax.jit(step)  # So `eval_shape` and the loop share one trace.
     shapes = jax.eval_shape(step, carry, {name: array[:size] for name, array in arrays.items()})[1]
 
     def take(array: Any, start: Any, size: int) -> Any:

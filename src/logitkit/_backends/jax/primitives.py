@@ -27,7 +27,7 @@ _OPERATION.multiple_results = _TANGENT.multiple_results = True
 
 
 class PrimitiveParams(NamedTuple):
-    """All of an application but its arrays."""
+    """The static part of a call: everything but its arrays."""
 
     backend: Any
     call: OpCall
@@ -72,7 +72,8 @@ def _split_operands(
 def bind(backend: Any, call: OpCall, operands: Operands) -> Arrays:
     params, arrays = _split_operands(backend, call, operands)
     if jax.sharding.get_abstract_mesh().manual_axes:
-        # Inside shard_map, make every operand vary over the devices that any one does.
+        # Inside shard_map, all operands must vary over the same mesh axes. This select, which
+        # changes no value, makes them.
         varying = functools.reduce(jnp.logical_or, [a.ravel()[:0].any() for a in arrays])
         arrays = [jnp.where(varying, array, array) for array in arrays]
     return dict(zip(call.want, _OPERATION.bind(*arrays, params=params), strict=True))
@@ -189,13 +190,13 @@ def _jvp(arrays: Any, tangents: Any, *, params: PrimitiveParams) -> tuple[Any, A
 
 @_as_traced
 def _tangent(*arrays: Any, params: PrimitiveParams, avals: Any) -> list[Any]:
-    """`params` is that of the gradient, and the tangents follow its arrays."""
+    """The JVP. `params` describes the gradient, whose arrays come first, then the tangents."""
     call, count = params.call, len(params.names)
     operands, tangents = params.operands(arrays[:count]), list(arrays[count:])
     assert call.primal is not None
     primal, requires_grad = call.primal, [primal_of(name) for name in call.want]
     if call.op.rows_from != "x":
-        # The inputs are gone, but a gradient is linear, so its own pullback is the derivative.
+        # Only the output was saved. The gradient is linear in g, so its transpose is the JVP.
         def gradient(given: Any) -> list[Any]:
             found = call.define(params.backend, operands | {grad_of(primal.want[0]): given})
             return list(found.values())

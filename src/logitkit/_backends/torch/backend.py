@@ -34,7 +34,7 @@ T = TypeVar("T")
 Evaluator = Callable[[OpCall, Operands], Arrays]
 
 _is_compiling = torch.compiler.is_dynamo_compiling
-_CONSTANTS = (type(None), int, float, bool)  # isinstance is slow to refuse these.
+_CONSTANTS = (type(None), int, float, bool)  # Checking these first beats `isinstance`.
 _CAPTURED: list[Tensor] = []
 """Host memory that a CUDA graph copies from each time it is replayed."""
 
@@ -57,7 +57,7 @@ class TorchBackend(GenericBackend):
         if eager and not (tracked and torch.is_grad_enabled()):
             if not call.op.loops:
                 return self.evaluate(call, operands)
-            with torch.no_grad():  # Which tells a loop that it may reuse its memory.
+            with torch.no_grad():  # This tells a head's loop that it may reuse its buffers.
                 return self.evaluate(call, operands)
         # The backward pass may run after `portable()` has ended.
         portable = self.portable or is_portable()
@@ -107,7 +107,6 @@ class TorchBackend(GenericBackend):
         def run_gradient(given: Operands) -> Arrays:
             for name in state.saved:
                 self.check_array(f"the saved {name}", given[name])
-            given = {"temperature": None, "where": None, **given}
             return summed(self, backward, of_gradient(backward, given), given)
 
         state.run, state.run_gradient = functools.partial(evaluate, state.forward), run_gradient
@@ -120,7 +119,7 @@ class TorchBackend(GenericBackend):
         return kernels.launcher(operands, axis)
 
     def empty(self, example: Array, dtype: DType) -> Callable[[Any, Any], Array]:
-        same = dtype == example.dtype  # A keyword argument takes a fifth of the time.
+        same = dtype == example.dtype  # Passing a dtype makes it a fifth slower.
         return Tensor.new_empty if same else functools.partial(Tensor.new_empty, dtype=dtype)
 
     def empty_like(self, example: Any, dtype: DType) -> Allocator:
@@ -168,7 +167,7 @@ class TorchBackend(GenericBackend):
         first = next(iter(arrays.values()))
         length = first.shape[0]
         if internals.is_recording() and not internals.is_static(length):
-            return step(carry, arrays)  # A saved program has no loop of unknown length.
+            return step(carry, arrays)  # An exported graph cannot loop a symbolic number of times.
         if length <= size:
             return step(carry, arrays)
         if not self.is_eager() or torch.is_grad_enabled() or not internals.is_plain(first):
@@ -184,7 +183,7 @@ class TorchBackend(GenericBackend):
         return carry, joined
 
     def is_concrete_on_cpu(self, array: Any) -> bool:
-        if not internals.is_eager() and (  # Forward mode alone hides no value.
+        if not internals.is_eager() and (  # In forward mode, values can still be read.
             _is_compiling() or internals.is_transforming() or internals.is_recording()
         ):
             return False
@@ -262,7 +261,7 @@ def tensor_names(call: OpCall, operands: Operands) -> tuple[Names, Names]:
 
 
 def _to_device(temporary: Tensor, like: Tensor) -> Tensor:
-    """Only CUDA has read pageable memory by the time that a copy which does not block returns."""
+    """The copy may be non-blocking only on CUDA. Others could read the source after it is freed."""
     if not like.is_cuda:
         return temporary.to(like.device)
     if (

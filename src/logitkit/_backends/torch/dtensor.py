@@ -98,7 +98,7 @@ class _Products(TorchProducts):
 
 class _Seeds(TorchSeeds):
     def agreed(self, words: Words, like: Any) -> Words:
-        """The first rank's, since the ranks' own generators need not agree."""
+        """Use rank 0's seed, since the ranks' own generators need not agree."""
         pair = torch.stack([torch.as_tensor(w, device=like.device).to(torch.int32) for w in words])
         return Words(*distribute_tensor(pair, like.device_mesh).to_local())
 
@@ -111,7 +111,7 @@ class DTensorBackend(TorchBackend):
         return definition(rows.replace(x=_place(rows.x, _layout(rows.x))), *arguments[1:])
 
     def dispatch(self, call: OpCall, operands: Operands) -> Arrays:
-        """Where rows are whole, or must be, each rank runs the operation on its own."""
+        """Run it on each rank's shard if rows are whole, or gather them if it needs that."""
         x, axis, op = operands["x"], call.axis, call.op
         layout = _layout(x)
         arrays = [name for name, value in operands.items() if isinstance(value, DTensor)]
@@ -130,7 +130,7 @@ class DTensorBackend(TorchBackend):
             spans = [by_row and isinstance(p, Shard) and value.shape[p.dim] > 1 for p in whole]
             pairs = list(zip(whole, spans, strict=True))
             value = _place(value, [p if split else Replicate() for p, split in pairs])
-            # Each rank has a share of the gradient of a value that all of its rows use.
+            # The gradient of a value that all rows share is a partial sum on each rank.
             shares = [p if split or p.is_replicate() else Partial() for p, split in pairs]
             return value.to_local(grad_placements=shares)
 
@@ -223,7 +223,7 @@ def _place(tensor: Any, placements: Sequence[Placement]) -> Any:
 
 
 def _place_with_gradient(tensor: Any, placements: Sequence[Placement]) -> Any:
-    """Also give its gradient these placements, which adds up the ranks' shares of that.
+    """Redistribute it, and its gradient too, which sums the ranks' partial gradients.
 
     `redistribute` alone leaves them unsummed in PyTorch 2.10, and fails in 2.7 if nothing moves.
     """
@@ -239,7 +239,7 @@ def _replicated(tensor: Any, like: Any) -> Any:
 
 
 def _joined(local: Any, like: Any, placements: Sequence[Placement], shape: tuple[int, ...]) -> Any:
-    """The shape is given because uneven shards do not imply it."""
+    """A DTensor from its shards. Uneven ones do not imply the shape, so it is given."""
     stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     mesh = like.device_mesh
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)

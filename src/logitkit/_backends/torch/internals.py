@@ -27,7 +27,7 @@ def is_exporting() -> bool:
 
 
 def is_recording() -> bool:
-    """Whether the steps are being saved as a program, which must not need logitkit."""
+    """Whether a graph is being exported or traced. It must load without logitkit."""
     if _is_compiling():
         return is_exporting()
     return _is_jit_tracing() or (_dispatch_modes() > 0 and _in_tracing_mode())
@@ -71,7 +71,7 @@ def only_grad_and_vmap() -> bool:
 
 
 def repeats_host_values() -> bool:
-    """Whether a Python value that is made now will be used for many runs, or a whole batch."""
+    """Whether a Python value made now is baked into a graph, or shared by a vmap's batch."""
     if _is_compiling():
         return True
     kinds = [level.key() for level in _FUNCTORCH.get_interpreter_stack() or ()]
@@ -88,7 +88,7 @@ def describe(tensor: Tensor) -> tuple[Any, ...] | None:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether a tensor is no more than the memory behind its pointer."""
+    """Whether a kernel may read it through its pointer: no subclass, wrapper or lazy view."""
     return type(tensor) in _PLAIN and describe(tensor) is not None
 
 
@@ -98,7 +98,7 @@ def is_freed(tensor: Tensor) -> bool:
 
 
 def will_be_plain(tensor: Tensor) -> bool:
-    """The same, as far as torch.func's wrappers and torch.compile show."""
+    """`is_plain` under torch.func or torch.compile, whose wrappers a kernel never sees."""
     return type(tensor) in _PLAIN and not tensor.is_nested
 
 

@@ -86,13 +86,9 @@ def triton_runs_on(device: int) -> bool:
 
 def launcher(operands: Operands, axis: int) -> Launcher | None:
     x, kind = operands["x"], kind_of(operands)
-    if kind is None or not (size := x.numel()) or not x.ndim:
-        return None
-    if kind == "triton":
-        return triton.launcher_for(MEMORY, x.get_device())
-    if cpu.CPU is None:
-        cpu.note_missing(size)
-    return cpu.CPU if size <= cpu.LONGEST_ROW or x.shape[axis] <= cpu.LONGEST_ROW else None
+    if kind == "cpu":
+        return cpu.launcher_for(x.shape, axis)
+    return triton.launcher_for(MEMORY, x.get_device()) if kind and x.ndim and x.numel() else None
 
 
 if cpu.native is not None:

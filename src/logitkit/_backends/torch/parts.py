@@ -55,9 +55,9 @@ class TorchReductions(GenericReductions):
     def sum(self, values: Any, axis: int) -> Array:
         wide = self.backend.dtypes.widest_float(values)
         if values.dtype == wide and not values.is_cpu:
-            return super().sum(values, axis)  # A GPU thread adds a long run in order.
+            return super().sum(values, axis)  # PyTorch's own sum drifts on a GPU.
         if self.backend.is_concrete_on_cpu(values) and values.numel() > _LARGE:
-            # A sum in float64 first copies its terms, so make them eight times fewer.
+            # A float64 sum copies its input, so first add groups of eight in float32.
             whole = values.shape[axis] // 8 * 8
             head, rest = values.split([whole, values.shape[axis] - whole], axis)
             head = head.unflatten(axis, (8, whole // 8)).sum(axis)
@@ -66,7 +66,7 @@ class TorchReductions(GenericReductions):
         return values.sum(axis, keepdim=True, dtype=wide).to(values.dtype)
 
     def total(self, values: Any) -> Array:
-        if torch.compiler.is_dynamo_compiling():  # Inductor's own sum adds long runs in order.
+        if torch.compiler.is_dynamo_compiling():  # Inductor's float32 sum drifts.
             return values.sum(dtype=self.backend.dtypes.widest_float(values)).to(values.dtype)
         return values.sum()
 
@@ -108,7 +108,7 @@ class TorchSeeds(GenericSeeds):
 
     def would_freeze(self, generator: Any, like: Any) -> bool:
         if generator is None or (isinstance(generator, torch.Generator) and _near(generator, like)):
-            return False  # The draw is a step of the program.
+            return False  # `randint` is traced, so each run draws afresh.
         capturing = like.is_cuda and torch.cuda.is_current_stream_capturing()
         return internals.repeats_host_values() or capturing
 
