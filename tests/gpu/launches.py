@@ -64,9 +64,13 @@ def slots_for(name, shape, axis, dtype="float32", flipped=(), options=True):
         if options or (key in needed and needed[key].default is needed[key].empty)
     ]
     slots = {key: operand(key) for key in ("x", *["temperature", "where"] * options, *keys)}
+    if "labels" in op.operands and name.startswith("loss"):  # It takes one kind of target.
+        slots |= {"labels": operand("labels"), "targets": None, "target_stats": None}
     for key in op.results if options else op.default:
         result = op.results[key]
         kind = {"float": "float32", "index": "int64", "bool": bool}.get(result.dtype, DTYPES[dtype])
+        if key in slots:
+            continue
         size = result.shape(slots, axis)
         slots[key] = wide(key, kind) if size == shape else np.empty(size, kind)
     return slots

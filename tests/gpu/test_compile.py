@@ -4,8 +4,10 @@ This needs Triton's compiler, not its interpreter, and no GPU.
 """
 
 import functools
+import importlib
 import itertools
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -25,12 +27,6 @@ from logitkit._kernels import triton as kernels
 from logitkit._kernels.triton import (
     KERNELS,
     compiler,
-    filters,
-    kl,
-    sampling,
-    score,
-    softmax,
-    sums,
 )
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
@@ -71,34 +67,30 @@ def assert_fit(found, card):
     assert not {str(v): size for v, size in needed.items() if size > SHARED_BYTES[card]}
 
 
-def kernels_of(*modules):
+def every_kernel():
+    modules = pkgutil.iter_modules(kernels.__path__, kernels.__name__ + ".")
     return {
         kernel
         for module in modules
-        for kernel in vars(module).values()
-        if getattr(kernel, "arg_names", [None])[0] == "extent"
-        and kernel.fn.__module__ == module.__name__
+        for kernel in vars(importlib.import_module(module.name)).values()
+        if getattr(kernel, "arg_names", [None])[0] == "extent" and "locate" not in kernel.__name__
     }
 
 
 @cards
-def test_every_kernel_compiles(card):
-    """Each in the first form listed. The cards take turns with the dtypes."""
-    dtype, chosen = list(DTYPES)[list(SHARED_BYTES).index(card) % len(DTYPES)], {}
-    for name, shape, axis in [
-        ("score", (3, 200), 1),
-        ("score", (3, 5, 50_257), 2),
-        ("log_softmax_grad" if card % 20 else "softmax_grad", (3, 50_257), 1),
-        ("kl", (3, 200), 1),
-        ("kl", (3, 50_257), 1),
-        *[(name, (7, 10, 100), 1) for name in ("softmax", "score_grad", "kl_grad")],
-        ("keep_mask", (7, 100), 1),
-        ("draw", (3, 50_257), 1),
-    ]:
-        for variant in started(name, shape, axis, dtype=dtype):
-            chosen.setdefault(variant.kernel, variant)
-    assert set(chosen) == kernels_of(filters, kl, sampling, score, softmax, sums)
-    for variant in chosen.values():
+def test_every_kernel_compiles(card, pytestconfig):
+    """Each in one form. The cards take turns with the dtypes, and by default with the kernels."""
+    turn, chosen = list(SHARED_BYTES).index(card), {}
+    shapes = [((128, 50_257), 1), ((3, 200), 1), ((3, 5, 50_257), 2), ((70, 10, 100), 1)]
+    for shape, axis in shapes[turn % 4 :] + shapes[: turn % 4]:
+        for name in KERNELS:
+            for variant in started(name, shape, axis, dtype=list(DTYPES)[turn % len(DTYPES)]):
+                chosen.setdefault(variant.kernel, variant)
+    assert set(chosen) == every_kernel()
+    share = (
+        slice(None) if pytestconfig.getoption("--full") else slice(turn, None, len(SHARED_BYTES))
+    )
+    for variant in sorted(chosen.values(), key=str)[share]:
         compiled = build(variant, card)
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= SHARED_BYTES[card]
@@ -164,7 +156,7 @@ def test_aligned_rows_move_sixteen_bytes_at_a_time(card):
 
 def test_kl_keeps_the_rounding_error_of_a_difference():
     """Reordered, the two-sum would be 0. It must reach the optimised code as it was written."""
-    (variant,) = started("kl", (8, 256), 1, options=False)
+    (variant,) = started("kl", (8, 128), 1, options=False)
     code = build(variant, 90).asm["llir"]
     assert not re.search(r"= f(add|sub|mul) (fast|reassoc)", code)
     steps = {

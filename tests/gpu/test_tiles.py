@@ -17,6 +17,7 @@ ROWS = 9
 # A row's length, the sizes of the axes after it, and the dtype.
 LAYOUTS = {
     "scalars": (21, (), "float32"),
+    "peeled_pairs": (37, (), "bfloat16"),
     "pairs": (50, (), "float32"),
     "vectors": (72, (), "bfloat16"),
     "peeled": (523, (), "float32"),
@@ -65,7 +66,7 @@ def hard_rows(length, after):
 def given(request, monkeypatch):
     length, after, dtype = LAYOUTS[request.param]
     if request.param == "side_by_side_in_parts":
-        monkeypatch.setattr(tiling, "LARGEST_BLOCK", 32)
+        monkeypatch.setattr(tiling, "LARGEST_BLOCK", 64)
     x = hard_rows(length, after).astype(getattr(ml_dtypes, dtype, dtype))
     where = normal(*x.shape, seed=1) > -5
     where[:, [0, length // 2]] = True
@@ -113,6 +114,69 @@ def test_kl(backend, given):
     assert_close(found["kl"], defined("kl", given)["kl"], rtol=1e-5)
     given |= {"stats": found["stats"], "grad_kl": per_row(x, np.linspace(0.5, 2, ROWS))}
     agreed(backend, "kl_grad", given, atol=2e-6, **rounding(x))
+
+
+@pytest.mark.parametrize("kind", ["labels", "targets"])
+def test_loss(backend, given, kind):
+    x, length = given["x"], given["x"].shape[1]
+    given["where"][6] = False
+    if kind == "labels":
+        labels = per_row(x, [length - 1, 1, -100, 0, length // 2, 0, 0, 0, length // 2])
+        given |= {"labels": labels.astype("int64"), "ignore_index": -100}
+    else:
+        masses = f32(np.abs(normal(*x.shape, seed=3)) * (x > -inf) * given["where"])
+        masses[[1, 2, 8]] = 0
+        given["targets"] = masses / np.maximum(masses.sum(1, keepdims=True), 1e-9)
+    given |= {
+        "class_weight": f32(np.arange(length) % 3 + 0.5).reshape(1, -1, *[1] * (x.ndim - 2)),
+        "sample_weight": per_row(x, [1, 0, 2, 3, 0.5, 0, 1, 1, 0]),
+        **{"label_smoothing": 0.125, "z_loss": 0.01, "mean": True},
+    }
+    agreed(backend, "loss", given | {"mean": None}, ["losses"])
+    want = ["loss", "stats", "mean_stats", "untempered_stats", "factor", "z_factor"]
+    found = agreed(backend, "loss", given, want + ["target_stats"] * (kind == "targets"))
+    assert np.isfinite(found["loss"])
+    given |= found | {"grad_loss": np.array(3, "float32")}
+    agreed(backend, "loss_grad", given, atol=2e-6, **rounding(x))
+
+
+def test_binary_loss(backend, given):
+    x, shown = given["x"], given["where"]
+    given = {"x": x, "targets": f32(np.abs(np.cos(normal(*x.shape, seed=3)))), "pos_weight": 2.0}
+    given["targets"][0, 0] = 1.5
+    agreed(backend, "binary_loss", given)
+    given |= {"sample_weight": f32(shown * np.isfinite(x)) * per_row(x, range(ROWS)), "mean": True}
+    found = agreed(backend, "binary_total", given)
+    assert np.isfinite(found["loss"])
+    given |= {"factor": found["factor"], "grad_loss": np.array(3, "float32")}
+    agreed(backend, "binary_total_grad", given, atol=1e-9, **rounding(x))
+
+
+def test_weighted_logsumexp(backend, given):
+    x = given["x"]
+    weights = f32(
+        np.exp(normal(*x.shape, seed=3)) * per_row(x, [1, 1, 1, -1, 1, 1, 1e-30, 1, 1e30])
+    )
+    weights[7, 0], weights[4, -1] = 0, 1e20
+    given = {"x": x, "where": given["where"], "weights": weights}
+    found = agreed(backend, "weighted_logsumexp", given, ["logsumexp", "sign"])
+    assert (found["sign"][3] == -1).all()
+    given |= computed(backend, "weighted_logsumexp", given)
+    given["grad_logsumexp"] = per_row(x, np.linspace(0.5, 2, ROWS))
+    expected = defined("weighted_logsumexp_grad", given | defined("weighted_logsumexp", given))
+    for name, value in agreed(backend, "weighted_logsumexp_grad", given, **rounding(x)).items():
+        assert_close(f32(value), f32(expected[name]), atol=1e-37, **rounding(x))
+
+
+def test_pick(backend, given):
+    x, length = given["x"], given["x"].shape[1]
+    listed = np.array([length // 2, 0, -100, length - 1, 0, 1, 2, 3, length // 2, 4])
+    tokens = np.moveaxis(np.broadcast_to(listed, (ROWS, *x.shape[2:], 10)), -1, 1).copy()
+    tokens[2], tokens[6, -1] = -100, length
+    given |= {"tokens": tokens, "ignore_index": -100}
+    given |= agreed(backend, "pick", given)
+    given["grad_log_probs"] = np.abs(normal(*tokens.shape, scale=1, seed=2))
+    agreed(backend, "pick_grad", given, atol=2e-6, **rounding(x))
 
 
 @pytest.mark.parametrize("length", [33, 601, 2077])

@@ -60,7 +60,9 @@ def _address(operand: Operand, chunk: Chunk, skip: Values) -> Values:
     start = row_offset(operand, chunk.tile) + (chunk.first + skip) * operand[1]
     if chunk.ALIGNED > 1:  # This changes nothing, but lets the compiler use vectors.
         start = start // chunk.ALIGNED * chunk.ALIGNED
-    return operand[0] + start + chunk.lanes * operand[1] + chunk.offset * operand[1]
+    return (
+        operand[0] + start + chunk.lanes * operand[1] + tl.cast(chunk.offset, tl.int64) * operand[1]
+    )
 
 
 @triton.jit

@@ -6,7 +6,6 @@ constant part of r shows as u = sum(q - p), and adds u^2 / 2, which is taken out
 The work is done on half of each logit, since a difference of halves cannot overflow.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ import triton.language as tl
 
 from . import tiling
 from .chunks import Chunk, last_pass, locate_span
+from .polynomials import evaluate, fit
 from .recorder import Recorder, Slots
 from .score import row_stats
 from .shift import (
@@ -33,22 +33,15 @@ from .shift import (
     summarise_rows,
     temperature_terms,
 )
-from .sums import added, start_gradient
+from .sums import added, start_summing
 from .tiles import INF, Operand, Tile, Values, get, put
 
 # The columns of `stats`. `_P` and `_Q` start two each, as softmax's are.
 _P, _Q, _OFFSET, _VALUE, _REST = map(tl.constexpr, (0, 2, 4, 5, 6))
 
 
-def _fit_series(degree: int) -> tuple[float, ...]:
-    """(exp(2 s) - 1 - 2 s) / s^2 for |s| < 1, from the highest power down."""
-    taylor = np.polynomial.Polynomial([2.0**n / math.factorial(n) for n in range(2, 24)])
-    fitted = taylor.convert(kind=np.polynomial.Chebyshev).cutdeg(degree)
-    return tuple(fitted.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())
-
-
-_SERIES = tl.constexpr(_fit_series(9))  # Its relative error is under 3e-7.
-_TERMS = tl.constexpr(len(_SERIES.value))
+# (exp(2 s) - 1 - 2 s) / s^2, with a relative error under 3e-7.
+_SERIES = fit(lambda s: (np.expm1(2 * s) - 2 * s) / s**2, 9, -1, 1)
 
 
 class _Side(NamedTuple):
@@ -78,18 +71,6 @@ def _halved(x: Values, row_max: Values, scale: Values) -> Values:
 
 
 @triton.jit
-def _root(halved: Values, scale: Values) -> Values:
-    """exp(z / 2)."""
-    return tl.exp2(halved * (_enlarging(scale) * LOG2_E))
-
-
-@triton.jit
-def _exp(x: Values, row_max: Values, scale: Values) -> Values:
-    root = _root(_halved(x, row_max, scale), scale)
-    return root * root
-
-
-@triton.jit
 def _exact_difference(a: Values, b: Values) -> tuple[Values, Values]:
     """`a - b`, and what its rounding left out (Knuth's two-sum).
 
@@ -116,20 +97,17 @@ def _compare(
     # Two forms of r / 2. The exact one is not finite in a saturated row, or if it overflows.
     high, low = _exact_difference(q_x, p_x)
     max_high, max_low = _exact_difference(q_side.row_max, p_side.row_max)
-    exact = ((high - max_high) + (low - max_low)) * shrinking - half_offset
+    exact = ((high - max_high) + low) * shrinking - (max_low * shrinking + half_offset)
     unscaled = tl.where(tl.abs(exact * enlarging) < 1, exact, q_half - p_half - half_offset)
     s = unscaled * enlarging
 
     # p r is formed from the root of exp(z), as p can underflow where the product does not.
-    root = _root(p_half, scale)
+    root = tl.exp2(p_half * (enlarging * LOG2_E))
     rest = root * reciprocal(1 + p_side.sum_exp_m1)
     product = root * (rest * unscaled) * enlarging
-    product = tl.where(p_half == -INF, 0.0, tl.where(q_half == -INF, -INF, product))
-    series = s * _SERIES[0] + _SERIES[1]
-    for at in tl.static_range(2, _TERMS):
-        series = series * s + _SERIES[at]
-    q = _exp(q_x, q_side.row_max, scale) * reciprocal(1 + q_side.sum_exp_m1)
-    return root * rest, q, product, tl.abs(s) < 1, product * s * series
+    product = tl.where(p_half == -INF, 0.0, tl.maximum(product, -INF))  # Here 0 * -inf is -inf.
+    q = tl.exp2(q_half * enlarging * (2 * LOG2_E)) * reciprocal(1 + q_side.sum_exp_m1)
+    return root * rest, q, product, tl.abs(s) < 1, product * s * evaluate(_SERIES, s)
 
 
 @triton.jit
@@ -137,18 +115,18 @@ def _sums_step(
     chunk: Chunk, x: Operand, q: Operand, where: Operand, p_side: _Side, q_side: _Side,
     offset: Values, scale: Values,
 ) -> tuple[Values, Values, Values]:  # fmt: skip
-    """q - p - p r, and p r / 2 off and on p's maxima."""
+    """q - p - p r, and p r / 2: off p's maxima, and everywhere."""
     p_x, q_x = load_logits(chunk, x, where), load_logits(chunk, q, where)
     p, q_probs, product, near, near_term = _compare(p_x, q_x, p_side, q_side, offset, scale)
     top = p_x == origin(p_side.row_max)
     term = tl.where(near, near_term, q_probs - p - 2 * product)
-    return term, tl.where(top, 0.0, product), tl.where(top, product, 0.0)
+    return term, tl.where(top, 0.0, product), product
 
 
 @triton.jit
 def kl_parts(
     extent: tl.tuple, x: Operand, temperature: Operand, where: Operand, q: Operand,
-    p_stats: Operand, q_stats: Operand, totals: Operand, rests: Operand, tops: Operand,
+    p_stats: Operand, q_stats: Operand, totals: Operand, rests: Operand, products: Operand,
     SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The three sums, for each part of long rows."""
@@ -157,24 +135,24 @@ def kl_parts(
     p_side, q_side = _saved(p_stats, 0, tile), _saved(q_stats, 0, tile)
     offset = log1p(q_side.sum_exp_m1) - log1p(p_side.sum_exp_m1)
     given = x, q, where, p_side, q_side, offset, scale_of(temperature, tile)
-    total, rest, top = last_pass(_sums_step, given, (), span, SHAPE)
+    total, rest, product = last_pass(_sums_step, given, (), span, SHAPE)
     put(totals, tile, total, tile.part)
     put(rests, tile, rest, tile.part)
-    put(tops, tile, top, tile.part)
+    put(products, tile, product, tile.part)
 
 
 @triton.jit
 def kl(
     extent: tl.tuple, x: Operand, temperature: Operand, where: Operand, q: Operand,
-    p_stats: Operand, q_stats: Operand, totals: Operand, rests: Operand, tops: Operand,
+    p_stats: Operand, q_stats: Operand, totals: Operand, rests: Operand, products: Operand,
     out: Operand, stats: Operand, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """From whole rows, or from their sums if given."""
     span = locate_span(extent, x, SHAPE)
     tile, scale = span.tile, scale_of(temperature, span.tile)
     if totals is None:
-        p_side = _Side(*summarise_rows(x, where, span, scale, _exp, SHAPE))
-        q_side = _Side(*summarise_rows(q, where, span, scale, _exp, SHAPE))
+        p_side = _Side(*summarise_rows(x, where, span, scale, SHAPE))
+        q_side = _Side(*summarise_rows(q, where, span, scale, SHAPE))
     else:
         p_side, q_side = _saved(p_stats, 0, tile), _saved(q_stats, 0, tile)
     p_max, p_sum = p_side
@@ -182,12 +160,12 @@ def kl(
     offset = log1p(q_sum) - log1p(p_sum)
     if totals is None:
         given = x, q, where, p_side, q_side, offset, scale
-        total, rest, top = last_pass(_sums_step, given, (), span, SHAPE)
+        total, rest, product = last_pass(_sums_step, given, (), span, SHAPE)
     else:
-        total, rest, top = get(totals, tile), get(rests, tile), get(tops, tile)
+        total, rest, product = get(totals, tile), get(rests, tile), get(products, tile)
 
     # u = KL + sum(p r). That cancels for a large KL, which needs no correction.
-    error = tl.where(total < 1, total + 2 * (rest + top), 0.0)
+    error = tl.where(total < 1, total + 2 * product, 0.0)
     value = total - error * error * 0.5
     value = nan_where(offset != offset, tl.where((value < 0) | (p_max == -INF), 0.0, value))
     put(out, tile, value)
@@ -272,4 +250,5 @@ def launch_kl_grad(recorder: Recorder, axis: int, slots: Slots) -> None:
     others = map(slots.get, ("q", "where", "grad_x", "grad_q"))
     tiles = tiling.for_rows(axis, tiling.KL_GRAD, slots["x"], *others)
     operands = map(slots.get, ("q", "stats", "grad_kl", "grad_x", "grad_q"))
-    start_gradient(recorder, kl_grad, tiles, axis, slots, *row_operands(slots), *operands)
+    total = slots.get("grad_temperature")
+    start_summing(recorder, kl_grad, tiles, axis, total, *row_operands(slots), *operands)

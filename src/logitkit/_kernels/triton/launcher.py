@@ -61,7 +61,7 @@ class TritonLauncher:
             replay.run(values, memory.stream(self.device))
 
     def _prepare(self, kernel: str, axis: int, *kinds: Any) -> "_Replay":
-        return _Replay(record(kernel, axis, kinds), self.device)
+        return _Replay(kernel, axis, kinds, self.device)
 
 
 def record(kernel: str, axis: int, kinds: tuple[Any, ...]) -> Recorder:
@@ -106,10 +106,11 @@ class _Step:
 class _Replay:
     """An operation's launches, compiled before the first one starts."""
 
-    def __init__(self, recorder: Recorder, device: int) -> None:
-        self.scratch_bytes, self.failure = recorder.scratch_bytes, ""
+    def __init__(self, kernel: str, axis: int, kinds: tuple[Any, ...], device: int) -> None:
         try:
+            recorder = record(kernel, axis, kinds)
             self.steps = [_Step(launch, device) for launch in recorder.launches]
+            self.scratch_bytes, self.failure = recorder.scratch_bytes, ""
         except KernelFailure as failure:
             self.scratch_bytes, self.failure = 0, str(failure)
 

@@ -3,6 +3,7 @@
 An operation's host code is `launch_<name>(recorder, axis, slots)`. It runs once for each layout,
 and never sees a value: in `slots` an array is a `Buffer`, and a number is a `Number` unless the
 operation declares it a flag. An absent operand, or a result that is not wanted, is not in `slots`.
+It may raise `KernelFailure`, to leave a layout to the definition with no warning.
 """
 
 import math
@@ -42,6 +43,18 @@ class Buffer(NamedTuple):
     def itemsize(self) -> int:
         return _TYPES[self.dtype][1]
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its entries fill a stretch of memory, in any order of the axes."""
+        steps = sorted((step, n) for n, step in zip(self.shape, self.strides, strict=True) if n > 1)
+        return all(
+            step == math.prod(n for _, n in steps[:at]) for at, (step, _) in enumerate(steps)
+        )
+
     def with_axis(self, axis: int) -> "Buffer":
         """`expand_dims`."""
         shape, strides = list(self.shape), list(self.strides)
@@ -57,8 +70,8 @@ class Buffer(NamedTuple):
         return self._replace(shape=shape, strides=strides)
 
     def flat(self) -> "Buffer":
-        """`ravel`, of a scratch buffer."""
-        return self._replace(shape=(math.prod(self.shape),), strides=(1,))
+        """A packed array as one row, in the order of its memory."""
+        return self._replace(shape=(self.size,), strides=(1,))
 
 
 class Number(NamedTuple):
@@ -104,14 +117,7 @@ class Recorder:
         The others are None, a `Number`, a Python number that the layouts decide, or a `Buffer`
         that has the first one's rank and broadcasts to its rows, or has no axes.
         """
-        shape = operands[0].shape
-        buffers = {at: each for at, each in enumerate(operands) if isinstance(each, Buffer)}
-        spread = [_broadcast_strides(buffer, len(shape)) for buffer in buffers.values()]
-        sizes, *batch_strides = zip(*_batch_axes(shape, axis, spread), strict=True)
-        strides: list[Shape] = [()] * len(operands)
-        for at, own, batch in zip(buffers, spread, batch_strides, strict=True):
-            strides[at] = own[axis], *batch
-
+        sizes, strides = _joined_axes(axis, operands)
         # Rows are loaded in vectors along them, or across them where they lie side by side.
         across, vector = strides[0][1] == 1, getattr(tiling.shape, "vector", 1)
         divisor = VECTOR_ENTRIES if vector == 1 else vector
@@ -128,9 +134,32 @@ class Recorder:
             ),
         )
         variant = Variant(kernel, parameters, (*flags, tiling.shape), tiling.warps)
-        programs = tiling.parts * -(-sizes[0] // tiling.shape[0]) * math.prod(sizes[1:])
+        programs = count_programs(tiling, axis, operands)
         extent_values = tiling.length, tiling.parts, sizes
-        self.launches.append(Launch(variant, programs, extent_values, operands, tuple(strides)))
+        self.launches.append(Launch(variant, programs, extent_values, operands, strides))
+
+
+def named(kernel: Any, slots: Slots, first: str, last: str) -> list[Any]:
+    """The slots that a run of a kernel's parameters name, with None for the absent ones."""
+    names = kernel.arg_names
+    return [slots.get(name) for name in names[names.index(first) : names.index(last) + 1]]
+
+
+def count_programs(tiling: Tiling, axis: int, operands: tuple[Any, ...]) -> int:
+    sizes, _ = _joined_axes(axis, operands)
+    return tiling.parts * -(-sizes[0] // tiling.shape[0]) * math.prod(sizes[1:])
+
+
+def _joined_axes(axis: int, operands: tuple[Any, ...]) -> tuple[Shape, tuple[Shape, ...]]:
+    """The sizes of the batch axes, and the `Launch.strides`."""
+    shape = operands[0].shape
+    buffers = {at: each for at, each in enumerate(operands) if isinstance(each, Buffer)}
+    spread = [_broadcast_strides(buffer, len(shape)) for buffer in buffers.values()]
+    sizes, *batch_strides = zip(*_batch_axes(shape, axis, spread), strict=True)
+    strides: list[Shape] = [()] * len(operands)
+    for at, own, batch in zip(buffers, spread, batch_strides, strict=True):
+        strides[at] = own[axis], *batch
+    return sizes, tuple(strides)
 
 
 def _parameters(operand: Any, strides: Shape, divisor: int, length: int) -> Any:

@@ -1,4 +1,4 @@
-"""The per-row scores that losses are made of, their gradient, and sums of them.
+"""The per-row scores that losses are made of.
 
 `_definitions/score.py` has the formulas. Every sum here is over z relative to the maximum of what
 is summed, so the summaries of a row's parts merge as if each part were one entry.
@@ -11,17 +11,14 @@ from ..._definitions.labels import SKIP
 from ..._definitions.loss_weights import OPTIONS
 from ..._definitions.softmax import SOFTMAX
 from . import tiling
-from .chunks import Chunk, Span, is_column, last_pass, load, locate_span, maxima, sums
-from .recorder import Buffer, Recorder, Slots
+from .chunks import Chunk, Span, load, locate_span, maxima, sums
+from .recorder import Buffer, Recorder, Slots, named
 from .shift import (
-    CONFIDENT,
-    LOG2_E,
     ROW_MAX,
     SUM_EXP_M1,
     bounds_of,
     exp_shifted,
     in_range,
-    is_saturated,
     live_logits,
     load_logits,
     log1p,
@@ -31,16 +28,14 @@ from .shift import (
     row_operands,
     scale_of,
     shift,
-    temperature_terms,
 )
-from .sums import start_gradient
 from .tiles import INF, Operand, Tile, Values, get, moved, put
 
-_AT_LABEL = tl.constexpr(2)  # The last column of `stats`.
+AT_LABEL = tl.constexpr(2)  # The last column of `stats`.
 
 # The later sections of an array of summaries. `_MEAN` and `_TARGET` start three each.
 _MOMENT, _LIVE, _MEAN, _TARGET, _TARGET_SUM, _TARGET_MIN = map(tl.constexpr, (2, 3, 4, 7, 10, 11))
-SECTIONS = 12
+_SHOWN, SECTIONS = tl.constexpr(12), 13
 CLASS_WEIGHTS = bounds_of(OPTIONS["class_weight"])
 
 
@@ -50,13 +45,13 @@ def _section(parts: Operand, chunk: Chunk, SECTION: tl.constexpr) -> Values:
 
 
 @triton.jit
-def _finite_part(shifted: Values) -> Values:
+def finite_part(shifted: Values) -> Values:
     """Safe to multiply by its exponential, as 0 * -inf is not."""
     return tl.maximum(shifted, -(2.0**15))
 
 
 @triton.jit
-def _class_weighted(weights: Values, class_weight: Operand, chunk: Chunk) -> Values:
+def class_weighted(weights: Values, class_weight: Operand, chunk: Chunk) -> Values:
     if class_weight is not None:
         weights *= in_range(load(class_weight, chunk, 0.0), CLASS_WEIGHTS)
     return weights
@@ -81,16 +76,18 @@ def _weighted_terms(
 
 @triton.jit
 def _extremes_step(
-    chunk: Chunk, x: Operand, where: Operand, targets: Operand, parts: Operand
-) -> tuple[Values, Values]:
-    """The logits, and how far below 0 the targets are."""
+    chunk: Chunk, x: Operand, where: Operand, targets: Operand, parts: Operand, SHOWN: tl.constexpr
+) -> tuple[Values, Values, Values]:
+    """The logits, how far below 0 the targets are, and the mask."""
     if parts is None:
         values = load_logits(chunk, x, where)
+        shown = (load(where, chunk, 0) != 0).to(tl.float32) if SHOWN else values
         least = values if targets is None else load(targets, chunk, 0.0).to(tl.float32)
     else:
         values = _section(parts, chunk, ROW_MAX)
+        shown = _section(parts, chunk, _SHOWN) if SHOWN else values
         least = values if targets is None else _section(parts, chunk, _TARGET_MIN)
-    return values, tl.where(least < 0, -least, 0.0)
+    return values, tl.where(least < 0, -least, 0.0), shown
 
 
 @triton.jit
@@ -110,13 +107,13 @@ def _sums_step(
     if MEAN or targets is not None:
         shifted = shift(values, row_max, scale)
     if ENTROPY:  # exp(z) z, which is 0 on the maxima
-        moment = terms[0] * _finite_part((values - origin(row_max)) * scale)
+        moment = terms[0] * finite_part((values - origin(row_max)) * scale)
         if parts is not None:
             moment = tl.where(on_max, 0.0, moment) + exps * _section(parts, chunk, _MOMENT)
         terms += (moment,)
     if MEAN:
         live = (values != -INF).to(tl.float32) if parts is None else _section(parts, chunk, _LIVE)
-        weights = _class_weighted(live, class_weight if parts is None else None, chunk)
+        weights = class_weighted(live, class_weight if parts is None else None, chunk)
         terms += (live,)
         terms += _weighted_terms(weights, parts, _MEAN, chunk, shifted * unit, on_max)
     if targets is not None:
@@ -124,7 +121,7 @@ def _sums_step(
             given = load(targets, chunk, 0.0).to(tl.float32)
         else:
             given = _section(parts, chunk, _TARGET_SUM)
-        weights = _class_weighted(given, class_weight if parts is None else None, chunk)
+        weights = class_weighted(given, class_weight if parts is None else None, chunk)
         terms += (given,)
         terms += _weighted_terms(weights, parts, _TARGET, chunk, shifted, on_max)
     return terms
@@ -134,13 +131,13 @@ def _sums_step(
 def _summary(
     x: Operand, where: Operand, targets: Operand, class_weight: Operand, unit: Operand,
     parts: Operand, span: Span, scale: Values,
-    ENTROPY: tl.constexpr, MEAN: tl.constexpr, SHAPE: tl.constexpr,
+    ENTROPY: tl.constexpr, MEAN: tl.constexpr, SHOWN: tl.constexpr, SHAPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Summarise logits, or the summaries of their `parts` if given: one value for each section.
 
     The mean's z are multiplied by `unit`, which keeps their sum from overflowing.
     """
-    row_max, below = maxima(_extremes_step, (x, where, targets, parts), span, SHAPE)
+    row_max, below, shown = maxima(_extremes_step, (x, where, targets, parts, SHOWN), span, SHAPE)
     row_max, factor = nan_where(scale != scale, row_max), get(unit, span.tile)
     found = sums(
         _sums_step, (x, where, targets, class_weight, parts, row_max, scale, factor, ENTROPY, MEAN),
@@ -154,7 +151,7 @@ def _summary(
         mean = found[3:7] if ENTROPY else found[2:6]
     if targets is not None:
         target = found[len(found) - 4 :]
-    return row_max, sum_exp_m1, moment, mean[0], mean[1:], target[1:], target[0], 0 - below
+    return row_max, sum_exp_m1, moment, mean[0], mean[1:], target[1:], target[0], 0 - below, shown
 
 
 @triton.jit
@@ -163,14 +160,17 @@ def score_parts(
     targets: Operand, class_weight: Operand, unit: Operand, parts: Operand, out: Operand,
     ENTROPY: tl.constexpr, MEAN: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
+    SHOWN: tl.constexpr = where is not None and unit is not None
     span, count = locate_span(extent, x, SHAPE), extent[1]
     tile = span.tile
     scale = scale_of(temperature, tile)
-    row_max, sum_exp_m1, moment, live, mean, target, target_sum, target_min = _summary(
-        x, where, targets, class_weight, unit, parts, span, scale, ENTROPY, MEAN, SHAPE
+    row_max, sum_exp_m1, moment, live, mean, target, target_sum, target_min, shown = _summary(
+        x, where, targets, class_weight, unit, parts, span, scale, ENTROPY, MEAN, SHOWN, SHAPE
     )
     put(out, tile, row_max, count * ROW_MAX + tile.part)
     put(out, tile, sum_exp_m1, count * SUM_EXP_M1 + tile.part)
+    if SHOWN:
+        put(out, tile, shown, count * _SHOWN + tile.part)
     if ENTROPY:
         put(out, tile, moment, count * _MOMENT + tile.part)
     if MEAN:
@@ -219,16 +219,29 @@ def score(
     labels: Operand, ignore_index: Operand, classes: Operand,
     log_prob: Operand, logsumexp: Operand, entropy: Operand,
     mean_log_prob: Operand, target_log_prob: Operand,
-    target_sum: Operand, target_weight: Operand, target_min: Operand,
+    target_sum: Operand, target_weight: Operand, target_min: Operand, shown: Operand,
     stats: Operand, mean_shifted: Operand, mean_stats: Operand, target_stats: Operand,
     ENTROPY: tl.constexpr, MEAN: tl.constexpr, SAVE_LABEL: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`shown` is for the loss: whether `where` leaves the row any entry."""
     span = locate_span(extent, x, SHAPE)
     tile, scale = span.tile, scale_of(temperature, span.tile)
     skipped, logit = _labelled(x, where, labels, ignore_index, classes[0], tile)
-    row_max, sum_exp_m1, moment, live, mean, target, total, least = _summary(
-        x, where, targets, class_weight, unit, parts, span, scale, ENTROPY, MEAN, SHAPE
+    row_max, sum_exp_m1, moment, live, mean, target, total, least, any_shown = _summary(
+        x,
+        where,
+        targets,
+        class_weight,
+        unit,
+        parts,
+        span,
+        scale,
+        ENTROPY,
+        MEAN,
+        shown is not None,
+        SHAPE,
     )
+    put(shown, tile, any_shown)
     sum_exp_m1 = nan_where(logit != logit, sum_exp_m1)
     row_max, log_total = nan_where(sum_exp_m1 != sum_exp_m1, row_max), log1p(sum_exp_m1)
 
@@ -260,115 +273,15 @@ def score(
     put(stats, tile, tl.where(skipped, -INF, row_max), ROW_MAX)
     put(stats, tile, tl.where(skipped, 0.0, sum_exp_m1), SUM_EXP_M1)
     if SAVE_LABEL:
-        put(stats, tile, at_label, _AT_LABEL)
+        put(stats, tile, at_label, AT_LABEL)
 
 
-# With p = exp(z) / (1 + E), d log p[j] / dz[i] = [i = j] - p[i]. So each score adds to grad_z:
-#
-#     log_prob         g ([i = label] - p)       where 1 - p is E / (1 + E) at the maximum
-#     logsumexp        g p
-#     entropy          g p (sum(p z) - z)
-#     sum(w log p)     g (w - p sum(w))          = g (top E - rest) / (1 + E) at a confident maximum
-#
-# `top` and `rest` are the saved sums of w on and off the maximum. A saturated row keeps only
-# logsumexp's term. Nothing is summed here, so x may be any block of a row's classes.
-
-
-@triton.jit
-def _saved_weights(stats: Operand, g: Operand, tile: Tile, saturated: Values) -> tl.tuple:
-    """g times the factor of each weight, and times their sums off and on the maxima."""
-    if stats is None or g is None:
-        saved = ()
-    else:
-        factor = tl.where(saturated, 0.0, get(g, tile))
-        saved = (
-            get(stats, tile, 0) * factor,
-            get(stats, tile, 1) * factor,
-            get(stats, tile, 2) * factor,
-        )
-    return saved
-
-
-@triton.jit
-def _weighted_gradient(
-    weights: Values, saved: tl.tuple, shifted: Values, exps: Values, sum_exp_m1: Values
-) -> Values:
-    each, rest, top = saved
-    share = reciprocal(1 + sum_exp_m1)
-    gradient = tl.where(shifted == -INF, 0.0, each * weights) - exps * ((rest + top) * share)
-    confident = (shifted == 0) & (sum_exp_m1 < CONFIDENT - 1)
-    return tl.where(confident, (top * sum_exp_m1 - rest) * share, gradient)
-
-
-@triton.jit
-def _gradient_step(
-    chunk: Chunk, x: Operand, where: Operand, targets: Operand, class_weight: Operand,
-    row_max: Values, sum_exp_m1: Values, scale: Values, factor: Values,
-    label: tl.tuple, entropy: tl.tuple, mean: tl.tuple, target: tl.tuple,
-) -> tuple[Values, Values]:  # fmt: skip
-    """`factor` multiplies exp(z). Each tuple is empty, or has what one score needs of the row."""
-    values = load_logits(chunk, x, where)
-    shifted, exps = shift(values, row_max, scale), exp_shifted(values, row_max, scale)
-    gradient = exps * factor
-    if len(label) > 0:
-        gradient = tl.where(is_column(chunk, label[0]), label[1], gradient)
-    if len(entropy) > 0:
-        gradient += exps * (entropy[0] - _finite_part(shifted)) * entropy[1]
-    if len(mean) > 0:
-        weights = _class_weighted(tl.full(values.shape, 1, tl.float32), class_weight, chunk)
-        gradient += _weighted_gradient(weights, mean, shifted, exps, sum_exp_m1)
-    if len(target) > 0:
-        weights = _class_weighted(load(targets, chunk, 0.0).to(tl.float32), class_weight, chunk)
-        gradient += _weighted_gradient(weights, target, shifted, exps, sum_exp_m1)
-    gradient *= tl.where(scale == INF, 1.0, scale)
-    gradient = tl.where((row_max == -INF) | (values == -INF), 0.0, gradient)
-    return gradient, temperature_terms(gradient, shifted)
-
-
-@triton.jit
-def score_grad(
-    extent: tl.tuple, x: Operand, temperature: Operand, where: Operand, stats: Operand,
-    labels: Operand, targets: Operand, class_weight: Operand,
-    mean_shifted: Operand, mean_stats: Operand, target_stats: Operand,
-    grad_log_prob: Operand, grad_logsumexp: Operand, grad_entropy: Operand,
-    grad_mean_log_prob: Operand, grad_target_log_prob: Operand,
-    grad_x: Operand, grad_temperature: Operand, SHAPE: tl.constexpr,
-) -> None:  # fmt: skip
-    span = locate_span(extent, x, SHAPE)
-    tile, scale = span.tile, scale_of(temperature, span.tile)
-    row_max, sum_exp_m1 = get(stats, tile, ROW_MAX), get(stats, tile, SUM_EXP_M1)
-    saturated, share = is_saturated(row_max, scale), reciprocal(1 + sum_exp_m1)
-
-    of_total, label, entropy = get(grad_logsumexp, tile), (), ()
-    if grad_log_prob is not None and labels is not None:
-        at_label, g = get(stats, tile, _AT_LABEL), get(grad_log_prob, tile)
-        g = tl.where(saturated | (at_label == -INF), 0.0, g)
-        p = tl.exp2(at_label * LOG2_E) * share
-        on_label = g * tl.where(at_label == 0, sum_exp_m1 * share, 1 - p) + of_total * p
-        label, of_total = (get(labels, tile, 0, tl.int64), on_label), of_total - g
-    if grad_entropy is not None and mean_shifted is not None:
-        entropy = get(mean_shifted, tile), tl.where(saturated, 0.0, get(grad_entropy, tile) * share)
-    given = (
-        x, where, targets, class_weight, row_max, sum_exp_m1, scale, of_total * share, label,
-        entropy, _saved_weights(mean_stats, grad_mean_log_prob, tile, saturated),
-        _saved_weights(target_stats, grad_target_log_prob, tile, saturated),
-    )  # fmt: skip
-    found = last_pass(_gradient_step, given, (grad_x,), span, SHAPE)
-    put(grad_temperature, tile, found[0], tile.part)
-
-
-def _named(kernel: triton.JITFunction, slots: Slots, first: str, last: str) -> list[Buffer | None]:
-    """The slots that a run of a kernel's parameters name."""
-    names = kernel.arg_names
-    return [slots.get(name) for name in names[names.index(first) : names.index(last) + 1]]
-
-
-def _ignore_index(slots: Slots) -> int | None:
+def ignore_index_of(slots: Slots, labels: str = "labels") -> int | None:
     """None if no label can equal it. The kernels read labels as int64, where uint64 wraps."""
-    if "labels" not in slots:
+    if labels not in slots:
         return None
     index = slots.get("ignore_index", SKIP)
-    least = 0 if "uint" in slots["labels"].dtype else -(2**63)
+    least = 0 if "uint" in slots[labels].dtype else -(2**63)
     return index if least <= index < 2**63 else None
 
 
@@ -377,19 +290,19 @@ def launch_score(recorder: Recorder, axis: int, slots: Slots) -> None:
     classes, targets = x.shape[axis], slots.get("targets")
     entropy = "entropy" in slots or "mean_shifted" in slots
     mean = "mean_log_prob" in slots or "mean_stats" in slots
-    unit = 2.0 ** -classes.bit_length() if mean else None
+    unit = 2.0 ** -classes.bit_length() if mean or "shown" in slots else None
     given = *row_operands(slots), targets, slots.get("class_weight"), unit
-    sections = SECTIONS if entropy or mean or targets is not None else 2
-    tiles = tiling.for_rows(
-        axis, tiling.REDUCE, x, slots.get("where"), targets, slots.get("class_weight")
-    )
+    sections = SECTIONS if entropy or unit or targets is not None else 2
+    others = slots.get("where"), targets, slots.get("class_weight")
+    reach = tiling.REDUCE_MORE if mean or any(others) else tiling.REDUCE
+    tiles = tiling.for_rows(axis, reach, x, *others)
     while tiles.parts > 1:
         out = recorder.per_row(x, axis, tiles.parts * sections)
         recorder.start(score_parts, tiles, axis, *given, parts, out, flags=(entropy, mean))
         parts, tiles = out, tiling.plain(tiles.parts)
-    labels = slots.get("labels"), _ignore_index(slots), classes
-    flags = entropy, mean, stats is not None and stats.shape[axis] > _AT_LABEL.value
-    results = _named(score, slots, "log_prob", "target_stats")
+    labels = slots.get("labels"), ignore_index_of(slots), classes
+    flags = entropy, mean, stats is not None and stats.shape[axis] > AT_LABEL.value
+    results = named(score, slots, "log_prob", "target_stats")
     recorder.start(score, tiles, axis, *given, parts, *labels, *results, flags=flags)
 
 
@@ -401,10 +314,3 @@ def row_stats(recorder: Recorder, axis: int, slots: Slots, stats: Buffer | None 
     rows = {name: slots[name] for name in ("x", "temperature", "where") if name in slots}
     launch_score(recorder, axis, rows | {"stats": stats})
     return stats
-
-
-def launch_score_grad(recorder: Recorder, axis: int, slots: Slots) -> None:
-    others = map(slots.get, ("where", "targets", "class_weight", "grad_x"))
-    tiles = tiling.for_rows(axis, tiling.ENTRYWISE, slots["x"], *others)
-    operands = *row_operands(slots), *_named(score_grad, slots, "stats", "grad_x")
-    start_gradient(recorder, score_grad, tiles, axis, slots, *operands)

@@ -102,6 +102,12 @@ def nan_where(bad: Values, values: Values) -> Values:
 
 
 @triton.jit
+def mul_no_nan(weight: Values, value: Values) -> Values:
+    """`weight * value`, with 0 * inf as 0."""
+    return weight * tl.where((weight == 0) & (tl.abs(value) == INF), 0.0, value)
+
+
+@triton.jit
 def is_saturated(row_max: Values, scale: Values) -> Values:
     """Whether no finite change of the logits moves the row's probabilities."""
     return (row_max == INF) | ((scale == INF) & (row_max > -INF))
@@ -147,19 +153,19 @@ def logits_step(chunk: Chunk, x: Operand, where: Operand) -> tuple[Values]:
 
 @triton.jit
 def _exp_step(
-    chunk: Chunk, x: Operand, where: Operand, row_max: Values, scale: Values, EXP: tl.constexpr
+    chunk: Chunk, x: Operand, where: Operand, row_max: Values, scale: Values
 ) -> tuple[Values, Values]:
     """exp(z) off the maxima, and 1 on them."""
     values = load_logits(chunk, x, where)
     top = values == origin(row_max)
-    return tl.where(top, 0.0, EXP(values, row_max, scale)), top.to(tl.float32)
+    return tl.where(top, 0.0, exp_shifted(values, row_max, scale)), top.to(tl.float32)
 
 
 @triton.jit
 def summarise_rows(
-    x: Operand, where: Operand, span: Span, scale: Values, EXP: tl.constexpr, SHAPE: tl.constexpr
+    x: Operand, where: Operand, span: Span, scale: Values, SHAPE: tl.constexpr
 ) -> tuple[Values, Values]:
-    """`summarise` over all of a program's chunks. `EXP` is `exp_shifted`, or stands for it."""
+    """`summarise` over all of a program's chunks."""
     if SHAPE.loops:
         # Each thread keeps a summary of its own, so the threads meet only at the row's end.
         top, extra = for_each_thread(-INF, SHAPE), for_each_thread(0, SHAPE)
@@ -170,16 +176,16 @@ def summarise_rows(
             new = one_turn(logits_step, (x, where), (), span, start, True, "evict_last", SHAPE)[0]
             new = tl.maximum(top, new)
             rest, ties = one_turn(
-                _exp_step, (x, where, new, scale, EXP), (), span, start, False,
+                _exp_step, (x, where, new, scale), (), span, start, False,
                 "evict_last", SHAPE,
             )  # fmt: skip
-            moved = EXP(top, new, scale) * (1 + extra) + tl.maximum(ties - 1, 0.0)
+            moved = exp_shifted(top, new, scale) * (1 + extra) + tl.maximum(ties - 1, 0.0)
             top, extra = new, rest + tl.where(top == origin(new), extra + ties, moved)
             start += SHAPE.chunks * SHAPE.width
         row_max, sum_exp_m1 = summarise(top, extra, scale, SHAPE)
     else:
         row_max = nan_where(scale != scale, maxima(logits_step, (x, where), span, SHAPE)[0])
-        rest, ties = sums(_exp_step, (x, where, row_max, scale, EXP), span, SHAPE)
+        rest, ties = sums(_exp_step, (x, where, row_max, scale), span, SHAPE)
         sum_exp_m1 = rest + tl.maximum(ties - 1, 0.0)
     return row_max, sum_exp_m1
 

@@ -27,7 +27,7 @@ from .shift import (
     summarise_rows,
     temperature_terms,
 )
-from .sums import added, start_gradient
+from .sums import added, start_summing
 from .tiles import INF, Operand, Values, get, put
 
 
@@ -54,7 +54,7 @@ def softmax(
     span = locate_span(extent, x, SHAPE)
     tile, scale = span.tile, scale_of(temperature, span.tile)
     if WHOLE:
-        row_max, sum_exp_m1 = summarise_rows(x, where, span, scale, exp_shifted, SHAPE)
+        row_max, sum_exp_m1 = summarise_rows(x, where, span, scale, SHAPE)
     else:
         row_max, sum_exp_m1 = get(stats, tile, ROW_MAX), get(stats, tile, SUM_EXP_M1)
     total = log1p(sum_exp_m1) if LOG else reciprocal(1 + sum_exp_m1)
@@ -185,7 +185,8 @@ def launch_softmax_grad(
         recorder.start(softmax_grad_parts, tiles, axis, *given, *totals, flags=flags)
         totals = added(recorder, totals, axis, 1)
     operands = *given, *totals, slots.get("grad_x")
-    start_gradient(recorder, softmax_grad, tiles, axis, slots, *operands, flags=flags)
+    total = slots.get("grad_temperature")
+    start_summing(recorder, softmax_grad, tiles, axis, total, *operands, flags=flags)
 
 
 def launch_softmax_output_grad(recorder: Recorder, axis: int, slots: Slots) -> None:

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from . import tiling
 from .chunks import Chunk, Span, load, locate_span, sums
-from .recorder import Recorder, Slots
+from .recorder import Buffer, Recorder
 from .tiles import Operand, Values, put
 
 
@@ -48,12 +48,12 @@ def added(
     return terms
 
 
-def start_gradient(
-    recorder: Recorder, kernel: Any, tiles: tiling.Tiling, axis: int, slots: Slots, *operands: Any,
-    flags: tuple[Any, ...] = (),
+def start_summing(
+    recorder: Recorder, kernel: Any, tiles: tiling.Tiling, axis: int, total: Buffer | None,
+    *operands: Any, flags: tuple[Any, ...] = (),
 ) -> None:  # fmt: skip
-    """Start a kernel whose last operand takes each part's share of `grad_temperature`."""
-    parts = total = slots.get("grad_temperature")
+    """Start a kernel whose last operand takes each part's share of a row's `total`."""
+    parts = total
     if total is not None and tiles.parts > 1:
         parts = recorder.per_row(total, axis, tiles.parts)
     recorder.start(kernel, tiles, axis, *operands, parts, flags=flags)

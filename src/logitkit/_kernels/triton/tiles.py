@@ -13,7 +13,7 @@ Operand: TypeAlias = tl.tuple
 Values: TypeAlias = tl.tensor
 
 INF = tl.constexpr(float("inf"))
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Tile(NamedTuple):
@@ -85,7 +85,7 @@ def read_flags(operand: Operand, tile: Tile) -> Values:
 
 @triton.jit
 def rounded_for(operand: Operand, values: Values) -> Values:
-    if _INTERPRETED and operand[0].dtype.element_ty == tl.bfloat16:
+    if INTERPRETED and operand[0].dtype.element_ty == tl.bfloat16:
         # The interpreter's cast truncates and garbles subnormals, where a card rounds to even.
         bits = values.to(tl.uint32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16

@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 
 VECTOR_BYTES, VECTOR_ENTRIES = 16, 8
 _WARP, _BLOCK, LARGEST_BLOCK = 32, 128, 512  # In threads.
+_CARD = 2**17  # About how many threads keep a large card busy.
 _SECTOR_BYTES = 32
 _SMALLEST_TILE = 1024
 _MOST_CHUNKS = 32  # They are unrolled.
-_EDGES = 3  # What a peeled row's two ends cost a thread, in entries.
+_LOAD, _EDGES = 0.2, 3  # What a load, and a peeled row's two ends, cost a thread in entries.
 
 SMALL_CALL = 2**20
 """Up to this many entries a kernel takes less time than its launch, so it gets a plain tile that
@@ -43,15 +44,20 @@ class Reach(NamedTuple):
     """How many times its entries' instructions a row can take, and still wait on memory."""
     whole: int
     """The longest row that a program holds at once."""
-    loops: bool = False
-    """The kernel reads a longer row twice, which is best done by one program."""
+    loops: int = 0
+    """For a kernel that reads a longer row twice, in one program: the entries for each thread."""
 
 
-SOFTMAX = Reach(32, 6, 1.8, 16_384, loops=True)
-SOFTMAX_GRAD = Reach(24, 4, 1.6, 8192, loops=True)
-REDUCE = Reach(48, 11, 1.5, 16_384)
+SOFTMAX = Reach(32, 6, 1.8, 16_384, loops=64)
+SOFTMAX_GRAD = Reach(24, 4, 1.6, 8192, loops=64)
+REDUCE = Reach(64, 15, 1.5, 16_384)
+REDUCE_MORE = Reach(24, 8, 1.5, 4096)
+PICK = Reach(64, 30, 1.6, 16_384)
 ENTRYWISE = Reach(24, 7, 1.8, 3072)
-KL = Reach(12, 5, 1.1, 384, loops=True)
+KL = Reach(18, 5, 1.1, 255, loops=128)
+PICK_GRAD = Reach(40, 25, 1.8, 8192)
+BINARY = Reach(32, 6, 1.3, 4096)
+WEIGHTED = Reach(40, 9, 1.3, 4096)
 KL_GRAD = Reach(16, 3, 1.6, 2048)
 
 
@@ -81,34 +87,24 @@ class Tiling(NamedTuple):
 
 def for_rows(axis: int, reach: Reach, x: "Buffer", *others: "Buffer | None") -> Tiling:
     """`others` are the kernel's other arrays that have a value for each entry."""
-    length, entries = x.shape[axis], math.prod(x.shape)
+    length, small = x.shape[axis], x.size <= SMALL_CALL
     inner = [step for at, step in enumerate(x.strides) if at != axis and x.shape[at] > 1][-1:]
     if inner and 0 < abs(inner[0]) < abs(x.strides[axis]):
+        reach = reach._replace(held=min(reach.held, 16)) if small else reach
         return _side_by_side(length, abs(x.strides[axis] // inner[0]), reach)
-    if entries <= SMALL_CALL:
+    if small:
         return plain(length, reach.whole)
-
-    arrays = [x, *(other for other in others if other is not None)]
-    widest = min(VECTOR_BYTES // max(array.itemsize for array in arrays), VECTOR_ENTRIES)
-    vector = math.gcd(widest, length, *_steps(x, axis)) if _is_dense(x, axis) else 1
-    peels = (
-        vector < widest
-        and 512 < length < 2**30
-        and all(_is_dense(array, axis) for array in arrays)
-        and len({tuple(step % widest for step in _steps(array, axis)) for array in arrays}) == 1
-    )
-    vector = widest if peels else vector
+    vectors = _vectors(axis, [x, *(other for other in others if other is not None)])
     if length <= reach.whole:
-        return _whole(length, vector, x.itemsize, peels, reach)
-    if reach.loops and entries // length >= LOOP_ROWS and length <= LOOP_LENGTH:
-        threads = min(max(_power_below(length // 64), _WARP), 2 * LARGEST_BLOCK)
-        chunks = 16 // vector
-        shape = TileShape(1, threads * vector, chunks, vector, peels=peels, loops=True)
-        return Tiling(shape, threads // _WARP, length, 1)
-    body = length - length % vector
-    width, most = _BLOCK * vector, min(reach.held, 32) // vector
+        return _whole(length, vectors, x.itemsize, reach)
+
+    if reach.loops and x.size // length >= LOOP_ROWS and length <= LOOP_LENGTH:
+        return _looping(length, vectors, min(max(x.size // _CARD, 16), reach.loops))
+    vector, peels = vectors[0]
+    body, width, most = length - length % vector, _BLOCK * vector, min(reach.held, 32) // vector
     chunks = min(
-        range(most, most // 2, -1), key=lambda n: cdiv(body, n * width) * _cost(n * vector, reach)
+        range(most, most // 2, -1),
+        key=lambda count: cdiv(body, count * width) * (count * vector + reach.overhead),
     )
     shape = TileShape(1, width, chunks, vector, peels=peels)
     return Tiling(shape, _BLOCK // _WARP, length, cdiv(body, chunks * width))
@@ -122,46 +118,68 @@ def plain(length: int, longest: int = 2**63) -> Tiling:
     return Tiling(TileShape(rows, width), warps, length, cdiv(length, width))
 
 
-def _whole(length: int, widest: int, itemsize: int, peels: bool, reach: Reach) -> Tiling:
+def _vectors(axis: int, arrays: list["Buffer"]) -> list[tuple[int, bool]]:
+    """Each size of vector that the rows allow, the widest first, and whether it needs peeling."""
+    x, found = arrays[0], []
+    vector = min(VECTOR_BYTES // max(array.itemsize for array in arrays), VECTOR_ENTRIES)
+    while vector > 1 and _is_dense(x, axis):
+        # Peeling needs the rows of all the arrays to start equally far from an aligned address.
+        skews = {tuple(step % vector for step in _steps(array, axis)) for array in arrays}
+        alike = len(skews) == 1 and all(_is_dense(array, axis) for array in arrays)
+        if math.gcd(vector, x.shape[axis], *_steps(x, axis)) == vector:
+            found.append((vector, False))
+        elif alike and 32 < x.shape[axis] < 2**30:
+            found.append((vector, True))
+        vector //= 2
+    return found or [(1, False)]
+
+
+def _whole(length: int, vectors: list[tuple[int, bool]], itemsize: int, reach: Reach) -> Tiling:
     """The widest vector and most threads a row that the slack pays for, or else the cheapest."""
     costs = {}
-    for vector in (widest, widest // 2) if widest > 2 else (widest,):
-        body, least = length - length % vector, 2 * vector if peels else 1
-        fitting = next_power_of_2(cdiv(body, min(reach.held // vector, _MOST_CHUNKS) * vector))
+    for vector, peels in vectors:
+        body = length - length % vector
+        fewest = next_power_of_2(cdiv(body, min(reach.held // vector, _MOST_CHUNKS) * vector))
         # Warps meet through shared memory, so use as few as can hold the row.
-        lanes = max(fitting, _WARP)
-        while lanes >= max(fitting, least):
+        lanes = max(fewest, _WARP)
+        while lanes >= max(fewest, (2 * vector - 2) * peels):
             chunks = cdiv(body, lanes * vector)
-            cost = lanes * (_cost(chunks * vector, reach) + _EDGES * peels) / length
+            each = chunks * (vector + _LOAD) + reach.overhead + _EDGES * peels
             # Up to a sector, more threads also mean fewer requests to memory.
-            slack = reach.slack * (1.4 if lanes * vector * itemsize < _SECTOR_BYTES else 1)
-            costs[vector, lanes, chunks] = cost if cost > slack else 0
+            slack = reach.slack * (1.3 if lanes * vector * itemsize < _SECTOR_BYTES else 1)
+            cost = lanes * each / length
+            costs[vector, peels, lanes, chunks] = cost if cost > slack else 0
             lanes //= 2
-    vector, lanes, chunks = min(costs, key=costs.__getitem__)
+    vector, peels, lanes, chunks = min(costs, key=costs.__getitem__)
     threads = max(lanes, _BLOCK if length >= 8 * lanes else 2 * _BLOCK)
-    full = max(chunks - 1 - peels, 0)
+    full = max(length - (2 * vector - 2) * peels, 0) // (lanes * vector)
+    full = min(full, chunks - 1)  # A masked last chunk lets neighbouring lengths share the code.
     shape = TileShape(threads // lanes, lanes * vector, chunks, vector, full, peels)
+    return Tiling(shape, threads // _WARP, length, 1)
+
+
+def _looping(length: int, vectors: list[tuple[int, bool]], each: int) -> Tiling:
+    """A thread takes at least `each` entries, 16 at a turn."""
+    lanes = min(max(_power_below(length // each), 2), 2 * LARGEST_BLOCK)
+    vector, peels = next((v, p) for v, p in [*vectors, (1, False)] if lanes >= (2 * v - 2) * p)
+    threads = max(lanes, _BLOCK)
+    shape = TileShape(threads // lanes, lanes * vector, 16 // vector, vector, 0, peels, True)
     return Tiling(shape, threads // _WARP, length, 1)
 
 
 def _side_by_side(length: int, beside: int, reach: Reach) -> Tiling:
     """Where `beside` rows interleave in memory, neighbouring threads take neighbouring rows."""
-    rows = min(next_power_of_2(beside), _WARP)
-    held = min(reach.held, _MOST_CHUNKS)
+    rows, held = min(next_power_of_2(beside), _WARP), reach.held
     width = min(next_power_of_2(cdiv(length, held)), LARGEST_BLOCK // rows)
+    rows = min(rows, LARGEST_BLOCK // 2 // width)  # More would meet in too much shared memory.
     width = max(width, min(_BLOCK // next_power_of_2(beside), _power_below(length)))
     parts = cdiv(length, held * width)
     chunks = cdiv(length, parts * width)
-    # A thread takes several rows of few classes, as one vector.
-    each = min(max(1, VECTOR_ENTRIES // next_power_of_2(chunks)), 4)
+    # A thread takes several rows of few classes, as one vector, if its per-row steps are few.
+    each = min(max(1, VECTOR_ENTRIES // next_power_of_2(chunks)), 4 if reach.overhead < 20 else 1)
     threads = max(rows * width, _BLOCK // 2 if each == 4 else _BLOCK)
-    rows = threads // width * each
-    shape = TileShape(rows, width, chunks, full=chunks - 1 if parts == 1 else 0)
+    shape = TileShape(threads // width * each, width, chunks, full=(chunks - 1) * (parts == 1))
     return Tiling(shape, threads // _WARP, length, cdiv(length, chunks * width))
-
-
-def _cost(entries: int, reach: Reach) -> float:
-    return entries + reach.overhead
 
 
 def _is_dense(array: "Buffer", axis: int) -> bool:
