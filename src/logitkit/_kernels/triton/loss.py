@@ -180,7 +180,7 @@ def launch_loss(recorder: Recorder, axis: int, slots: Slots) -> None:
     if "mean_log_prob" not in scores and "targets" not in slots:
         given.pop("class_weight", None)
     if "z_loss" in slots and "temperature" in slots:  # The z-loss sees no temperature.
-        plain = {n: slots[n] for n in ("x", "where", "labels", "ignore_index") if n in slots}
+        plain: Slots = {n: slots[n] for n in ("x", "where", "labels", "ignore_index") if n in slots}
         plain |= {"logsumexp": given.pop("logsumexp"), "stats": slots.get("untempered_stats")}
         launch_score(recorder, axis, plain)
     launch_score(recorder, axis, given)
