@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.report import Report
 
-SUITES = ["grid", "heads", "generation", "dask", "estimate"]
+SUITES = ["grid", "heads", "fine_tuning", "generation", "dask", "estimate"]
 # glibc otherwise maps fresh pages for each array above 32 MB. It reads these only at startup.
 REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 

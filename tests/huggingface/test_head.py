@@ -1,5 +1,6 @@
 """`head_of` against the model's own logits, in float64."""
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -51,6 +52,32 @@ def test_distillation(names):
     expected = differentiated(student, (logs.exp() * (logs - log_p(student)))[COUNTS].sum())
     kl = p.kl_divergence(head(student), temperature=0.7, token_mask=COUNTS)
     tiny.assert_same(differentiated(student, kl.sum()), expected)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        np.s_[0],
+        np.s_[:, :-1],
+        np.s_[..., :-1, :],
+        np.s_[1:, ...],
+        np.s_[:, None, 2],
+        np.s_[..., :40],
+        np.s_[:, 3, 40:],
+        np.s_[INPUTS["labels"] != -100],
+        np.s_[INPUTS["labels"] != -100, :40],
+    ],
+)
+def test_a_head_is_indexed_as_its_logits(index):
+    model = patch(tiny.model("phi"))
+    found = head_of(model, INPUTS["input_ids"])[index]
+    expected = model(INPUTS["input_ids"]).logits[index]
+    torch.testing.assert_close(found.hidden @ found.weight.T + found.bias, expected)
+
+
+def test_single_classes_are_refused():
+    with pytest.raises(IndexError, match="only a slice"):
+        head(tiny.model())[..., 5]
 
 
 def test_the_head_has_the_dtype_that_autocast_gave_the_model():

@@ -282,16 +282,9 @@ def _reshape(head: LinearHead, *sizes: Any) -> LinearHead | None:
 
 
 def _slice(head: LinearHead, index: Any) -> LinearHead | None:
-    parts = list(index) if isinstance(index, tuple) else [index]
-    missing = [slice(None)] * (head.hidden.ndim - len(parts))
-    parts = [slice(None), *missing, *parts[1:]] if parts[0] is ... else [*parts, *missing]
-    if len(parts) != head.hidden.ndim or not all(isinstance(part, slice) for part in parts):
-        return None
-    head, classes = head[tuple(parts[:-1])], parts[-1]
-    if classes.start is None and classes.stop is None and classes.step is None:
-        return head
-    bias = None if head.bias is None else head.bias[classes]
-    return replace(head, weight=head.weight[classes], bias=bias)
+    parts = index if isinstance(index, tuple) else (index,)
+    only_slices = all(isinstance(part, slice) or part is ... for part in parts)
+    return head[index] if only_slices else None
 
 
 _CASTS = ("to", "float")

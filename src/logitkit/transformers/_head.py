@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import linear_cross_entropy, linear_kl_divergence, linear_log_prob
@@ -17,8 +18,8 @@ class LinearHead:
     """What a model's logits are made of. `head_of` returns one.
 
     The logits are `z = (hidden @ weight.T + bias) * logit_scale`, and then
-    `softcap * tanh(z / softcap)` if there is a cap. Indexing selects tokens, so `head[:, :-1]`
-    stands for `logits[:, :-1]`.
+    `softcap * tanh(z / softcap)` if there is a cap. A head is indexed as its logits would
+    be, as in `head[:, :-1]` or `head[mask]`, but its class axis takes only a slice.
     """
 
     hidden: Tensor
@@ -27,9 +28,19 @@ class LinearHead:
     logit_scale: float = 1.0
     softcap: float | None = None
 
-    def __getitem__(self, tokens: Any) -> LinearHead:
-        tokens = tokens if isinstance(tokens, tuple) else (tokens,)
-        return replace(self, hidden=self.hidden[(*tokens, slice(None))])
+    def __getitem__(self, index: Any) -> LinearHead:
+        parts = index if isinstance(index, tuple) else (index,)
+        axes = sum(_axes_taken(part) for part in parts)
+        if parts[-1] is ... or (axes < self.hidden.ndim and all(p is not ... for p in parts)):
+            return replace(self, hidden=self.hidden[parts])
+        classes = parts[-1]
+        if not isinstance(classes, slice):
+            raise IndexError("a head's class axis takes only a slice; use log_prob to pick classes")
+        hidden = self.hidden[(*parts[:-1], slice(None))]
+        if classes.start is None and classes.stop is None and classes.step is None:
+            return replace(self, hidden=hidden)  # A slice of the weight would copy its gradient.
+        bias = None if self.bias is None else self.bias[classes]
+        return replace(self, hidden=hidden, weight=self.weight[classes], bias=bias)
 
     def cross_entropy(self, targets: Tensor, **options: Any) -> Any:
         """Call `linear_cross_entropy` on this head."""
@@ -57,3 +68,8 @@ class LinearHead:
 
     def _options(self) -> dict[str, Any]:
         return {"bias": self.bias, "logit_scale": self.logit_scale, "softcap": self.softcap}
+
+
+def _axes_taken(part: Any) -> int:
+    is_mask = isinstance(part, Tensor) and part.dtype == torch.bool
+    return part.ndim if is_mask else int(part is not None and part is not ...)
