@@ -19,11 +19,9 @@ DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bf
 
 
 class HostMemory:
-    def layout(self, array):
-        return array.dtype, array.shape, tuple(step // array.itemsize for step in array.strides)
-
-    def pointer(self, array):
-        return array.ctypes.data
+    def describe(self, array):
+        strides = tuple(step // array.itemsize for step in array.strides)
+        return array.ctypes.data, array.dtype, array.shape, strides
 
     def on(self, device):
         return contextlib.nullcontext()

@@ -1,5 +1,6 @@
 """What the host does for a call on a card, seen through a stand-in for the driver."""
 
+import contextlib
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -106,7 +107,9 @@ def test_new_numbers_are_no_new_kind_of_call(started):
 def test_scratch_arrays_do_not_overlap(started):
     x, memory = np.empty((3, 5000), "float32"), OneScratch()
     slots = {"x": x, "q": x, "kl": np.empty(3, "float32")}
-    recorder = launcher.record("kl", 1, [(n, memory.layout(a), True) for n, a in slots.items()])
+    recorder = launcher.record(
+        "kl", 1, [(n, *memory.describe(a)[1:], True) for n, a in slots.items()]
+    )
     used = {
         (buffer.offset, buffer.offset + buffer.size * buffer.itemsize)
         for launch in recorder.launches
@@ -139,6 +142,28 @@ def test_threads_share_a_recording(started):
         list(pool.map(lambda x: each.launch("softmax", 1, {"x": x, "output": x}), arrays))
     pairs = sorted((arguments[1][0], arguments[5][0]) for _, _, arguments in started)
     assert pairs == sorted((x.ctypes.data, x.ctypes.data) for x in arrays)
+
+
+def test_a_launch_makes_its_own_device_current(started):
+    class TwoCards(HostMemory):
+        current = 0
+
+        @contextlib.contextmanager
+        def on(self, device):
+            before, self.current = self.current, device
+            yield
+            self.current = before
+
+        def stream(self, device):
+            return 7 if device == self.current else None
+
+        def describe(self, array):
+            assert self.current == 1
+            return super().describe(array)
+
+    memory, x = TwoCards(), np.empty((4, 8), "float32")
+    launcher.TritonLauncher(memory, 1).launch("softmax", 1, {"x": x, "output": x})
+    assert (len(started), memory.current) == (1, 0)
 
 
 def test_a_column_beyond_32_bits_gets_a_wide_stride(started):

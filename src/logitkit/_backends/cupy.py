@@ -18,18 +18,13 @@ class _Memory:
 
     on = cupy.cuda.Device
 
-    def layout(self, array: Any) -> Any:
-        size = array.itemsize
-        return array.dtype, array.shape, tuple([stride // size for stride in array.strides])
+    def describe(self, array: Any) -> Any:
+        strides = tuple([stride // array.itemsize for stride in array.strides])
+        return array.data.ptr, array.dtype, array.shape, strides
 
-    def pointer(self, array: Any) -> int:
-        return array.data.ptr
-
-    def device(self, array: Any) -> int:
-        return array.data.device_id
-
-    def stream(self, device: int) -> int:
-        return cupy.cuda.get_current_stream(device).ptr
+    def stream(self, device: int) -> int | None:
+        current = device == cupy.cuda.runtime.getDevice()
+        return cupy.cuda.get_current_stream(device).ptr if current else None
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str = "float32") -> Array:
         return cupy.ndarray(shape, dtype)

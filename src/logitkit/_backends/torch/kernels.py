@@ -1,6 +1,5 @@
 """Which kernels serve a tensor. CPU tensors, which are on device -1, may go to the interpreter."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -18,31 +17,24 @@ INTEGERS = (
     *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
 )
 _DTYPES = (*_FLOATS, *INTEGERS, torch.bool)
-_STAY = contextlib.nullcontext()
 
 
 class _Memory:
     """What launching a Triton kernel needs of PyTorch."""
 
-    def pointer(self, array: Tensor) -> int:
+    on = torch.cuda.device
+
+    def describe(self, array: Tensor) -> Any:
         address = array.data_ptr()
         # With no storage, the address is only the offset. That is far below any real one.
-        if address < 2**44 and address == array.storage_offset() * array.itemsize and array.numel():
+        if address < 2**44 and internals.is_freed(array):
             raise ValueError("a tensor's storage has been freed")
-        return address
+        return address, array.dtype, array.shape, array.stride()
 
-    def on(self, device: int) -> Any:
-        return (
-            _STAY
-            if device < 0 or device == torch.cuda.current_device()
-            else torch.cuda.device(device)
-        )
-
-    def layout(self, array: Tensor) -> Any:
-        return array.dtype, array.shape, array.stride()
-
-    def stream(self, device: int) -> int:
-        return 0 if device < 0 else internals.cuda_stream(device)
+    def stream(self, device: int) -> int | None:
+        if device < 0:
+            return 0
+        return internals.cuda_stream(device) if device == torch.cuda.current_device() else None
 
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
         return like.new_empty(shape, dtype=getattr(torch, dtype))

@@ -15,17 +15,19 @@ from .recorder import SCRATCH, Buffer, Launch, Number, Recorder, Slots
 from .tiling import VECTOR_BYTES
 
 _RECORDINGS = 4096
+_NUMBERS = (int, float)
 
 
 class Memory(Hashable, Protocol):
     """What launching needs of an array library."""
 
-    def layout(self, array: Array) -> tuple[DType, Shape, Shape]:
-        """The dtype, the shape, and the strides in entries."""
+    def describe(self, array: Array) -> tuple[int, DType, Shape, Shape]:
+        """The address, the dtype, the shape, and the strides in entries."""
 
-    def pointer(self, array: Array) -> int: ...
+    def stream(self, device: int) -> int | None:
+        """The current stream, or None if another device is current."""
+
     def on(self, device: int) -> AbstractContextManager[Any]: ...
-    def stream(self, device: int) -> int: ...
     def empty(self, like: Array, shape: Shape, dtype: str) -> Array: ...
 
 
@@ -35,43 +37,55 @@ class TritonLauncher:
 
     def __init__(self, memory: Memory, device: int) -> None:
         self.memory, self.device = memory, device
-        self._replay = functools.lru_cache(_RECORDINGS)(self._prepare)
+        self._replay = functools.lru_cache(_RECORDINGS)(functools.partial(_Replay, device))
 
     def launch(self, kernel: str, axis: int, slots: Operands, /) -> None:
-        memory, flags = self.memory, TABLE[kernel].flags
-        layout, pointer = memory.layout, memory.pointer
+        """This is most of a small call's time, so it is one function."""
+        memory = self.memory
+        stream = memory.stream(self.device)
+        if stream is None:
+            with memory.on(self.device):
+                return self.launch(kernel, axis, slots)
         kinds: list[Any] = []
         values: list[Any] = [None]  # The first place is `SCRATCH`.
         for name, value in slots.items():
             if value is None:
                 continue
-            if isinstance(value, (int, float)):
-                kinds.append((name, value if name in flags else type(value)))
+            if isinstance(value, _NUMBERS):
+                kinds.append((name, value if name in TABLE[kernel].flags else type(value)))
             else:
-                address = pointer(value)
-                kinds.append((name, layout(value), address % VECTOR_BYTES == 0))
-                value = address
+                value, dtype, shape, strides = memory.describe(value)
+                kinds.append((name, dtype, shape, strides, not value % VECTOR_BYTES))
             values.append(value)
-        with memory.on(self.device):
-            replay = self._replay(kernel, axis, *kinds)
-            if replay.scratch_bytes:
-                # Freed on return, which is safe: the allocator reuses it on this stream only.
-                scratch = memory.empty(slots["x"], (replay.scratch_bytes,), "uint8")
-                values[SCRATCH] = pointer(scratch)
-            replay.run(values, memory.stream(self.device))
-
-    def _prepare(self, kernel: str, axis: int, *kinds: Any) -> "_Replay":
-        return _Replay(kernel, axis, kinds, self.device)
+        replay = self._replay(kernel, axis, *kinds)
+        if replay.failure:
+            raise KernelFailure(replay.failure)
+        if replay.scratch_bytes:
+            # Freed on return, which is safe: the allocator reuses it on this stream only.
+            scratch = memory.empty(slots["x"], (replay.scratch_bytes,), "uint8")
+            values[SCRATCH] = memory.describe(scratch)[0]
+        for step in replay.steps:
+            arguments = step.arguments.copy()
+            for at, source, offset, strides in step.addresses:
+                arguments[at] = (values[source] + offset,) + strides  # noqa: RUF005 (it is quicker)
+            for at, source, convert in step.numbers:
+                arguments[at] = (convert(values[source]),)
+            try:
+                step.start(*arguments, stream=stream)
+            except Exception as error:
+                replay.failure = compiler.report(step.variant, error)
+                raise KernelFailure(replay.failure) from error
+        return None
 
 
 def record(kernel: str, axis: int, kinds: tuple[Any, ...]) -> Recorder:
     """Run an operation's host code. It gets the cache's key and no more, so it cannot go stale."""
     slots: Slots = {}
-    for source, (name, kind, *aligned) in enumerate(kinds, SCRATCH + 1):
-        if aligned:
-            dtype, shape, strides = kind
-            dtype = str(dtype).removeprefix("torch.")
-            slots[name] = Buffer(source, dtype, tuple(shape), strides, *aligned)
+    for source, (name, kind, *layout) in enumerate(kinds, SCRATCH + 1):
+        if layout:
+            shape, strides, aligned = layout
+            dtype = str(kind).removeprefix("torch.")
+            slots[name] = Buffer(source, dtype, tuple(shape), strides, aligned)
         else:
             slots[name] = Number(source, issubclass(kind, float)) if callable(kind) else kind
     rank, records = len(slots["x"].shape), TABLE[kernel].records
@@ -106,25 +120,10 @@ class _Step:
 class _Replay:
     """An operation's launches, compiled before the first one starts."""
 
-    def __init__(self, kernel: str, axis: int, kinds: tuple[Any, ...], device: int) -> None:
+    def __init__(self, device: int, kernel: str, axis: int, *kinds: Any) -> None:
         try:
             recorder = record(kernel, axis, kinds)
             self.steps = [_Step(launch, device) for launch in recorder.launches]
             self.scratch_bytes, self.failure = recorder.scratch_bytes, ""
         except KernelFailure as failure:
-            self.scratch_bytes, self.failure = 0, str(failure)
-
-    def run(self, values: list[Any], stream: int) -> None:
-        if self.failure:
-            raise KernelFailure(self.failure)
-        for step in self.steps:
-            arguments = step.arguments.copy()
-            for at, source, offset, strides in step.addresses:
-                arguments[at] = (values[source] + offset, *strides)
-            for at, source, convert in step.numbers:
-                arguments[at] = (convert(values[source]),)
-            try:
-                step.start(*arguments, stream=stream)
-            except Exception as error:
-                self.failure = compiler.report(step.variant, error)
-                raise KernelFailure(self.failure) from error
+            self.failure = str(failure)
