@@ -32,6 +32,9 @@ KERNELS = {
     "pick_grad": "pick",
     "kl": "kl",
     "kl_grad": "kl",
+    "epilogue": "epilogue",
+    "epilogue_grad": "epilogue",
+    "bias_grad": "epilogue",
     "keep_mask": "draw",
     "draw": "draw",
 }
