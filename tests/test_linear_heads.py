@@ -212,7 +212,7 @@ def test_a_small_loss_saves_no_gradient_of_the_weight(backend):
     assert {tensor.data_ptr() for tensor in saved if tensor.numel() > 4 * 1000} == {w.data_ptr()}
 
 
-@pytest.mark.needs("torch", "cpu")
+@pytest.mark.needs("torch", "cpu", "quick")
 def test_ignored_tokens_are_not_projected(backend):
     from torch.profiler import profile
 

@@ -83,3 +83,16 @@ def test_static_sizes():
 def test_the_current_stream():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert internals.cuda_stream(stream.device_index) == stream.cuda_stream
+
+
+def test_a_flop_counter_is_noticed():
+    with FlopCounterMode(display=False):
+        assert internals.is_counting_flops()
+    assert not internals.is_counting_flops()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_products_need_onednn(dtype, monkeypatch):
+    assert internals.cpu_multiplies(dtype) in (False, True)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    assert not internals.cpu_multiplies(dtype)

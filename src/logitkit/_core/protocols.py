@@ -186,6 +186,9 @@ class Products(Protocol):
     def count_shards(self, array: Array) -> int:
         """Among how many devices the first axis is split, or 0 if that is not known yet."""
 
+    def with_whole_features(self, weight: Array) -> Array:
+        """Gather a weight whose features may be split, so that no turn of a loop has to."""
+
     def scan_tokens(
         self, step: Step, sums: Arrays, arrays: Arrays, size_for: Callable[[int], int], shards: int
     ) -> tuple[Arrays, Arrays]:

@@ -230,7 +230,6 @@ def loss_grad(
     grad_loss: Array | None = None,
     grad_losses: Array | None = None,
 ) -> Arrays:
-    """Each score's gradient is its weight in the loss, and `score_grad` does the rest."""
     xp = rows.backend.xp
     options = LossOptions("sum", SKIP, class_weight, sample_weight, label_smoothing, z_loss)
     of_class = None if labels is None else weight_of_class(rows, labels, class_weight)
@@ -238,35 +237,51 @@ def loss_grad(
     row_max, sum_exp_m1, _ = unpack(rows, stats if untempered_stats is None else untempered_stats)
     g = xp.broadcast_to(grad_losses if grad_loss is None else grad_loss, row_max.shape)
 
-    def weighted(weight: PerRow | None, factor: Array | None) -> Array:
-        weight = 1.0 if weight is None else weight
-        return g * (weight if factor is None else weight * factor)
+    def scaled(weight: PerRow | None, factor: Array | None) -> PerRow | None:
+        return weight if weight is None or factor is None else weight * factor
 
-    of_target = "grad_target_log_prob" if labels is None else "grad_log_prob"
-    given = {of_target: -weighted(weights.of_target, factor)}
-    if weights.of_mean is not None:
-        given["grad_mean_log_prob"] = -weighted(weights.of_mean, factor)
-    if weights.of_square is not None:
-        logsumexp = xp.where(xp.isinf(row_max), 0.0, row_max + xp.log1p(sum_exp_m1))
-        given["grad_logsumexp"] = 2 * logsumexp * weighted(weights.of_square, z_factor)
+    of_target, of_mean, of_square = weights
+    of_target = factor if of_target is None else scaled(of_target, factor)
+    weights = Weights(of_target, scaled(of_mean, factor), scaled(of_square, z_factor))
+    logsumexp = None if of_square is None else row_max + xp.log1p(sum_exp_m1)
     saved = {"stats": stats, "mean_stats": mean_stats, "target_stats": target_stats}
-    operands = {"labels": labels, "targets": targets, "class_weight": class_weight}
-    return score_gradients(rows, want, untempered_stats, **saved, **operands, **given)
+    operands = {"labels": labels, "targets": targets, "class_weight": class_weight, **saved}
+    found = score_gradients(rows, want, {}, g, weights, logsumexp, untempered_stats, **operands)
+    if "extra_grad_x" in found:
+        found["grad_x"] = found["grad_x"] + found.pop("extra_grad_x")
+    return found
 
 
 def score_gradients(
-    rows: Rows, want: Names, untempered_stats: Array | None, **given: Any
+    rows: Rows,
+    want: Names,
+    out: Arrays,
+    g: Array | None,
+    weights: Weights,
+    logsumexp: Array | None,
+    untempered_stats: Array | None,
+    **given: Any,
 ) -> Arrays:
-    """`score_grad`, but beside a temperature logsumexp's term comes from its own stats."""
-    backend = rows.backend
-    if rows.temperature is None or given.get("grad_logsumexp") is None:
-        return backend.apply(SCORE_GRAD, rows, want, **given)
-    of_square = {"stats": untempered_stats, "grad_logsumexp": given.pop("grad_logsumexp")}
-    gradients = backend.apply(SCORE_GRAD, rows, want, **given)
-    if "grad_x" in want:
-        more = backend.apply(SCORE_GRAD, rows.replace(temperature=None), **of_square)
-        gradients["grad_x"] = gradients["grad_x"] + more["grad_x"]
-    return gradients
+    """Each score's gradient is the loss's, g, times its weight, and `score_grad` does the rest.
+
+    The z-loss sees no temperature. Beside one, its term is returned apart, as `extra_grad_x`.
+    `out` is as in `Products.apply`.
+    """
+    backend, xp, extra = rows.backend, rows.backend.xp, {}
+    if g is not None:
+        of_target = "grad_target_log_prob" if given["labels"] is None else "grad_log_prob"
+        given[of_target] = -g if weights.of_target is None else -(g * weights.of_target)
+        if weights.of_mean is not None:
+            given["grad_mean_log_prob"] = -(g * weights.of_mean)
+        if weights.of_square is not None:
+            of_square = 2 * xp.where(xp.isinf(logsumexp), 0.0, logsumexp) * (g * weights.of_square)
+            if rows.temperature is None:
+                given["grad_logsumexp"] = of_square
+            elif "grad_x" in want:
+                plain, stats = rows.replace(temperature=None), untempered_stats
+                found = backend.apply(SCORE_GRAD, plain, stats=stats, grad_logsumexp=of_square)
+                extra = {"extra_grad_x": found["grad_x"]}
+    return {**backend.products.apply(SCORE_GRAD, rows, want, out, **given), **extra}
 
 
 LOSS = Operation(

@@ -79,7 +79,7 @@ def _softmax_pullback(rows: Rows, p: Array, row_max: Array, g: Array) -> Array:
         g = xp.where((p == 0) | saturated, 0.0, g)
     top, length = xp.round(backend.stop_gradient(p)), p.shape[rows.axis]
     at_top = xp.sum(g * top, axis=rows.axis, keepdims=True)
-    if backend.reduce.fuses_rows and backend.is_static(length) and length >= _LONG_ROW:
+    if backend.reduce.fuses_rows and isinstance(length, int) and length >= _LONG_ROW:
         # Sums that do not wait for each other share one pass over a row that the cache cannot hold.
         others = p * (1 - top)
         mass, mean = [backend.reduce.sum(terms, rows.axis) for terms in (others, others * g)]

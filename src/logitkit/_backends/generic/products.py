@@ -26,6 +26,9 @@ class GenericProducts:
     def count_shards(self, array: Array) -> int:
         return 1
 
+    def with_whole_features(self, weight: Array) -> Array:
+        return weight
+
     def scan_tokens(
         self, step: Step, sums: Arrays, arrays: Arrays, size_for: Callable[[int], int], shards: int
     ) -> tuple[Arrays, Arrays]:

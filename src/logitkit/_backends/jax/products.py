@@ -16,7 +16,7 @@ class JaxProducts(GenericProducts):
     def on_accelerator(self, like: Array) -> bool:
         """By the default device. What a gradient saves is fixed before any array is placed."""
         device = jax.config.jax_default_device  # type: ignore[attr-defined]
-        return getattr(device, "platform", device or jax.default_backend()) != "cpu"
+        return bool(getattr(device, "platform", device or jax.default_backend()) != "cpu")
 
     def can_pad(self, array: Array, axis: int) -> bool:
         return jax.typeof(array).sharding.spec[axis] is None
@@ -27,6 +27,13 @@ class JaxProducts(GenericProducts):
         if not sharding.mesh.explicit_axes or sharding.mesh.auto_axes:
             return 0
         return math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[0]))
+
+    def with_whole_features(self, weight: Any) -> Array:
+        mesh = jax.typeof(weight).sharding.mesh
+        if not mesh.auto_axes or mesh.explicit_axes:
+            return weight
+        whole = jax.NamedSharding(mesh, jax.P(jax.P.UNCONSTRAINED, None))
+        return jax.lax.with_sharding_constraint(weight, whole)
 
     def scan_tokens(
         self, step: Step, sums: Any, arrays: Any, size_for: Callable[[int], int], shards: int

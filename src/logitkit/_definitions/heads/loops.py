@@ -77,6 +77,10 @@ def _by_tokens(
     """Both passes. The backward one scores its logits again, as their last bits may differ."""
     products, method = backend.products, _method(operands)
     projectors = [products.projector() for _ in ops.heads]
+    weights = {
+        head.weight: products.with_whole_features(operands[head.weight]) for head in ops.heads
+    }
+    operands = {**operands, **weights}
     scores = (*want, "saved") if requires_grad else want
     scores += ("entropy",) if operands.get("grad_entropy") is not None else ()
 
@@ -101,7 +105,7 @@ def _by_tokens(
 
     per_token = {n: a for n, a in operands.items() if n not in SHARED and a is not None}
     sums, joined = products.scan_tokens(
-        products.checkpointed(step, [operands[head.weight] for head in ops.heads]),
+        products.checkpointed(step, list(weights.values())),
         _zeros(backend, operands, [name for name in requires_grad if name in SHARED]),
         per_token,
         lambda tokens: tokens_per_chunk(method, tokens),

@@ -7,7 +7,7 @@ from ..._core.types import Array, Arrays, Names, Operands
 from ..information import KL, KL_GRAD
 from ..labels import SKIP
 from ..loss_weights import Weights
-from ..losses import loss_scores, weighted_losses
+from ..losses import loss_scores, score_gradients, weighted_losses
 from ..pick import PICK, PICK_GRAD
 from ..score import SCORE, SCORE_GRAD
 from ..shift import pack
@@ -40,7 +40,7 @@ def _unpacked(columns: Operands, saved: Array) -> Arrays:
 
 
 def _loss(rows: Rows, tile: Operands, want: Names) -> Arrays:
-    weights = Weights(*[tile.get(name) for name in Weights._fields])
+    weights = _weights(tile)
     more: Names = ("entropy",) if "entropy" in want else ()
     if "saved" in want:
         more += ("stats", "mean_shifted") if more else ("stats",)
@@ -53,39 +53,29 @@ def _loss(rows: Rows, tile: Operands, want: Names) -> Arrays:
 
 
 def _loss_gradient(rows: Rows, tile: Operands, want: Names, out: Arrays) -> Arrays:
-    """Each score's gradient is its weight in the loss, and `score_grad` does the rest."""
-    backend, saved, g = rows.backend, _unpacked(_OF_LOSS, tile["saved"]), tile.get("grad_loss")
-    given = {name: saved[name] for name in ("stats", "mean_shifted", "mean_stats")}
-    labels, extra = tile["labels"], {}
-    if g is not None:
-        given["grad_log_prob"] = -g if tile.get("of_target") is None else -g * tile["of_target"]
-        if tile.get("of_mean") is not None:
-            given["grad_mean_log_prob"] = -g * tile["of_mean"]
-        if tile.get("of_square") is not None:
-            of_square = 2 * g * tile["of_square"] * _zero_if_infinite(rows, saved["logsumexp"])
-            if rows.temperature is None:
-                given["grad_logsumexp"] = of_square
-            elif "grad_x" in want:  # The z-loss sees no temperature, so it takes its own pass.
-                plain, stats = rows.replace(temperature=None), saved["untempered_stats"]
-                found = backend.apply(SCORE_GRAD, plain, stats=stats, grad_logsumexp=of_square)
-                extra = {"extra_grad_x": found["grad_x"]}
-    others = {
+    saved, labels = _unpacked(_OF_LOSS, tile["saved"]), tile["labels"]
+    given = {
+        **{name: saved[name] for name in ("stats", "mean_shifted", "mean_stats")},
         "labels": labels - tile["first_class"] if "first_class" in tile else labels,
         "class_weight": _class_weight(tile),
         "grad_entropy": tile.get("grad_entropy"),
     }
-    return {**extra, **backend.products.apply(SCORE_GRAD, rows, want, out, **given, **others)}
+    of_z_loss = saved["logsumexp"], saved["untempered_stats"]
+    return score_gradients(
+        rows, want, out, tile.get("grad_loss"), _weights(tile), *of_z_loss, **given
+    )
 
 
 def loss_terms(rows: Rows, saved: Array) -> Arrays:
     """What each of the `Weights` multiplies in a token's loss, and so its gradient."""
-    found = _unpacked(_OF_LOSS, saved)
+    xp, found = rows.backend.xp, _unpacked(_OF_LOSS, saved)
     terms = -found["log_prob"], -found["mean_log_prob"], found["logsumexp"] * found["logsumexp"]
-    return {name: _zero_if_infinite(rows, terms[at]) for at, name in enumerate(Weights._fields)}
+    finite = [xp.where(xp.isinf(term), 0.0, term) for term in terms]
+    return dict(zip(Weights._fields, finite, strict=True))
 
 
-def _zero_if_infinite(rows: Rows, values: Array) -> Array:
-    return rows.backend.xp.where(rows.backend.xp.isinf(values), 0.0, values)
+def _weights(tile: Operands) -> Weights:
+    return Weights(*[tile.get(name) for name in Weights._fields])
 
 
 def _class_weight(tile: Operands) -> Array | None:
