@@ -153,7 +153,7 @@ def _filter(row, temperature, top_k, top_p, min_p):
     shifted = _shift(row, temperature)
     mass = {value: mp.exp(shift) for value, shift in shifted.items()}
     ranking = sorted(range(len(row)), key=lambda i: -row[i])
-    ranking = ranking[: 1 if temperature == 0 else int(top_k) or None]
+    ranking = ranking[: 1 if temperature == 0 else max(int(top_k), 0) or None]
     if top_p < 1:
         totals = np.cumsum([mass[row[i]] for i in ranking])
         ranking = ranking[: 1 + np.searchsorted(totals, totals[-1] * top_p * SLACK)]
@@ -220,16 +220,16 @@ def binary_cross_entropy(x, targets, *, reduction="mean", sample_weight=1, pos_w
 
 
 @np.errstate(invalid="ignore")  # NaN
-def apply_penalties(x, tokens, *, repetition=1, presence=0, frequency=0):
+def apply_penalties(x, tokens, *, prompt=None, repetition=1, presence=0, frequency=0):
     result = exact(x) + mp.zero
     settings = np.broadcast_arrays(*map(exact, (repetition, presence, frequency)), result[..., 0])
     for row in np.ndindex(result.shape[:-1]):
         scale, flat, each = (setting[row] for setting in settings[:3])
-        for token, n in Counter(t for t in np.asarray(tokens)[row].tolist() if t != -100).items():
-            value = result[(*row, token)]
-            result[(*row, token)] = (
-                (value / scale if value > 0 else value * scale) - flat - n * each
-            )
+        counts = Counter(np.asarray(tokens)[row].tolist())
+        for token in {*counts, *([] if prompt is None else prompt[row].tolist())} - {-100}:
+            value, n = result[(*row, token)], counts[token]
+            value = value / scale if value > 0 else value * scale
+            result[(*row, token)] = value - flat - n * each if n else value
     return result
 
 

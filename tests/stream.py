@@ -22,13 +22,13 @@ def threefry(key, counter):
     return a, b
 
 
-def _race(masses, key, level):
-    def speed(position):
-        a, b = threefry(key, (position, level))
-        uniform = min((a >> 1) * 2**-31 + ((b >> 1) + 0.5) * 2**-62, 1 - 2**-24)
-        return masses[position] / -math.log1p(-uniform)
+def variate(key, position, level):
+    a, b = threefry(key, (position, level))
+    return -math.log1p(-min((a >> 1) * 2**-31 + ((b >> 1) + 0.5) * 2**-62, 1 - 2**-24))
 
-    return max(range(len(masses)), key=speed)
+
+def _race(masses, key, level):
+    return max(range(len(masses)), key=lambda at: masses[at] / variate(key, at, level))
 
 
 def draw(logits, seed, step=0, row=0, number=0, temperature=1.0):

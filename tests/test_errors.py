@@ -67,7 +67,7 @@ WRONG_ARGUMENTS = [
     (log_prob, X, {"indices": f32(LABELS)}, ["indices", "float32"]),
     (log_prob, X, {"indices": [0, 1]}, ["indices", "(2,)"]),
     (lambda p, q: lk.kl_divergence(p, q), X, {"q": X[:, :4]}, ["q_logits", "(4, 4)", "(4, 5)"]),
-    (sample, X, {"top_k": -1}, ["top_k", "-1"]),
+    (sample, X, {"top_k": -2}, ["top_k", "-2"]),
     (sample, X, {"top_k": 2.5}, ["top_k", "2.5"]),
     (sample, X, {"top_k": np.ones(4, np.float32)}, ["top_k", "integer"]),
     (sample, X, {"top_p": 1.5}, ["top_p", "1.5"]),
@@ -135,7 +135,7 @@ BAD_VALUES = [
         for name, function in FUNCTIONS.items()
         if name not in ("logsumexp", "sample")
     ],
-    (lk.filter_logits, {"top_k": ROW_SEEDS}, "top_k", -1),
+    (lk.filter_logits, {"top_k": ROW_SEEDS}, "top_k", -2),
     (lk.filter_logits, {"top_p": ONES}, "top_p", 1.5),
     (lk.filter_logits, {"min_p": ONES / 8}, "min_p", nan),
 ]
@@ -145,7 +145,7 @@ BAD_DRAWS = [
     (sample, {"top_k": 2, "top_p": 0.5, "num_samples": 3}, "logits", [0, nan, 1, 2, 3]),
     (sample, {"where": np.ones(SHAPE, bool)}, "where", False),
     (sample, {"temperature": ONES}, "temperature", -1),
-    (sample, {"top_k": ROW_SEEDS}, "top_k", -1),
+    (sample, {"top_k": ROW_SEEDS}, "top_k", -2),
     (sample, {"top_p": ONES}, "top_p", nan),
     (sample, {"min_p": ONES / 8}, "min_p", 2),
     (sample, {"seed": ROW_SEEDS, "step": 0}, "seed", -1),

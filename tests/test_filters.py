@@ -19,7 +19,7 @@ FILTERS = {
     "all": {"temperature": 0.8, "top_k": 200, "top_p": 0.9, "min_p": 0.01},
     "by_row": {
         "temperature": f32([1, 0.5, 0, 2, 1, 0.7, 1, 3]),
-        "top_k": np.int32([0, 7, 5, 10**6, 1, 299, 40, 0]),
+        "top_k": np.int32([-1, 7, 5, 10**6, 1, 299, 40, 0]),
         "top_p": f32([0.5, 1, 0.3, 0.99, 1, 0.75, 0, 1]),
         "min_p": f32([0, 0.1, 0, 0, 0.5, 0, 0, 1]),
     },
@@ -94,6 +94,8 @@ HALVES = log(f32([0.125, 0.5, 0.125, 0.25]))
         ([0, -50, -200, -1e30], {"top_k": 0, "top_p": 1.0, "min_p": 0.0}, [0, 1, 2, 3]),
         ([0, -50, -200, -1e30], {"top_k": 4, "top_p": f32(1), "min_p": f32(0)}, [0, 1, 2, 3]),
         ([0, -50, -200, -1e30], {"top_k": 2**40}, [0, 1, 2, 3]),
+        ([0, -50, -200, -1e30], {"top_k": -1}, [0, 1, 2, 3]),
+        ([0, -50, -200, -1e30], {"top_k": np.int8([-1])}, [0, 1, 2, 3]),
         ([-300, -200, 0, -400], {"top_k": 2}, [1, 2]),
         ([1e8, 0, 1, 2], {"top_k": 2}, [0, 3]),  # the ranking is by logit, before the shift rounds
         ([0, -inf, 1, -inf], {"top_k": 3}, [0, 2]),
@@ -118,9 +120,32 @@ def test_rules(backend, logits, options, kept):
     assert not np.isnan(result).any()
 
 
-def test_log_prob_of_filtered_logits_scores_a_draw(backend):
-    x, options = rows(700), FILTERS["all"]
-    draws = backend.run(lk.sample, x, seed=0, **options)
-    scores = backend.run(lambda x: lk.log_prob(lk.filter_logits(x, **options), draws), x)
-    assert np.isfinite(scores).all()
-    assert_close(scores, oracle.log_prob(oracle.filter_logits(x, **options), draws), rtol=1e-5)
+@pytest.mark.parametrize("length", [3, 300])
+@pytest.mark.parametrize("min_p", [0.5, f32([0.5])], ids=["number", "array"])
+def test_min_p_has_its_allowance_and_no_more(backend, min_p, length):
+    """Floats near log(0.5) are 2**-24 apart, so the allowance is four of them."""
+    x = np.full(length, -inf, np.float32)
+    x[-3:] = 0, log(0.5) - 2 * 2.0**-24, log(0.5) - 7 * 2.0**-24
+    kept = backend.run(lk.filter_logits, x, min_p=min_p) > -inf
+    assert kept[-3:].tolist() == [True, True, False]
+
+
+@pytest.mark.needs("grad")
+@pytest.mark.parametrize("length", [7, 700])
+def test_the_gradient_of_ordinary_and_special_rows(backend, length):
+    x, g = rows(700)[:, :length].copy(), normal(8, length, scale=1, seed=1)
+    x[1, 3], x[4], x[5, 2], x[5, 4] = inf, -inf, nan, -inf  # Row 2 is at temperature 0.
+    options = dict(FILTERS["by_row"])
+    temperature = options.pop("temperature")
+    ordinary = np.isin(np.arange(8), [0, 3, 6, 7])[:, None]
+    z = oracle.filter_logits(np.where(ordinary, x, 0), temperature=temperature, **options)
+    kept = ordinary & (z.astype(float) > -inf)
+    expected = np.where(kept, g.astype(float) / np.where(kept, temperature[:, None], 1), 0)
+    expected[np.arange(8), x.argmax(-1)] -= expected.sum(-1)
+    expected[5] = np.where(x[5] == -inf, 0, nan)
+    found = backend.grad(
+        lambda x, t: lk.filter_logits(x, temperature=t, **options), x, temperature, upstream=g
+    )
+    assert_close(found[0], expected, rtol=1e-5, atol=1e-5)
+    of_temperature = -(expected * np.where(kept, z, 0).astype(float)).sum(-1)
+    assert_close(found[1], of_temperature, rtol=1e-5, atol=1e-5)

@@ -13,9 +13,11 @@ import logitkit as lk
 
 X = normal(*SHAPE)
 TOKENS = np.int32([[1, 1, 4, 1], [0, 2, -100, -100], [-100] * 4, [3, 4, 4, 0]])
+PROMPT = np.int32([[1, 2, 2], [-100] * 3, [4, 0, -100], [2, 4, 1]])
 SETTINGS = {
     "numbers": {"repetition": 1.3, "presence": 0.5, "frequency": -0.25},
     "by_row": {"repetition": f32([2, 0.5, 3, 1]), "presence": f32([0, -1, 2, 3]), "frequency": 1.0},
+    "prompt": {"prompt": PROMPT, "repetition": 1.3, "presence": 0.5, "frequency": 0.25},
 }
 
 
@@ -26,7 +28,8 @@ def test_penalties(backend, settings, dtype, axis):
     x = X.astype(dtype)
     x[0, 4], x[3, 0], x[3, 1] = -inf, inf, nan
     arrays = [np.moveaxis(array, -1, axis).copy() for array in (x, TOKENS)]
-    result = backend.run(lk.apply_penalties, *arrays, axis, **settings)
+    laid = {k: np.moveaxis(v, -1, axis) if k == "prompt" else v for k, v in settings.items()}
+    result = backend.run(lk.apply_penalties, *arrays, axis, **laid)
     assert result.dtype == ("float64" if dtype == "float64" else "float32")
     expected = oracle.apply_penalties(x, TOKENS, **settings)
     assert_close(np.moveaxis(result, axis, -1), expected, atol=1e-6)
@@ -52,11 +55,38 @@ def test_penalties_have_gradients(backend):
     check_derivatives(backend, function, X, f32([2, 0.5, 3, 1]), f32(0.25))
 
 
+@pytest.mark.needs("grad")
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+def test_penalties_scale_the_gradient_of_the_logits(backend, settings):
+    check_derivatives(backend, lambda m, x: m.apply_penalties(x, TOKENS, **settings) ** 2, X)
+
+
+@pytest.mark.needs("grad")
+@pytest.mark.parametrize("tokens", [[0, 1], [0, 1, 2]], ids=["unseen", "seen"])
+def test_the_gradient_of_repetition_beside_the_extreme_floats(backend, tokens):
+    def function(x, repetition):
+        return lk.apply_penalties(x, tokens, repetition=repetition)
+
+    x, upstream = f32([2, -1, np.finfo("f4").min, np.finfo("f4").max]), f32([1, 1, 0, 0])
+    grad_x, grad_repetition = backend.grad(function, x, f32(0.5), upstream=upstream)
+    assert_close(grad_x, [2, 0.5, 0, 0])
+    assert_close(grad_repetition, -2 / 0.5**2 - 1)
+
+
+def test_one_prompt_serves_every_row_before_the_first_token(backend):
+    found = backend.run(
+        lk.apply_penalties, X, TOKENS[:, :0], prompt=PROMPT[:1], **SETTINGS["numbers"]
+    )
+    assert_close(found, oracle.apply_penalties(X, PROMPT[[0] * 4], repetition=1.3))
+
+
 @pytest.mark.parametrize(
-    ("name", "value"), [("tokens", 5), ("tokens", -1), ("repetition", 0), ("presence", inf)]
+    ("name", "value"),
+    [("tokens", 5), ("prompt", 5), ("tokens", -1), ("repetition", 0), ("presence", inf)],
 )
 def test_a_bad_token_or_penalty_raises_or_marks_its_row(backend, name, value):
     arguments = {"tokens": TOKENS.copy(), "repetition": f32([2] * 4), "presence": f32([1] * 4)}
+    arguments["prompt"] = PROMPT.copy()
     arguments[name][1] = value
     if backend.has("raises"):
         with pytest.raises(ValueError, match=f"{name} is .* in row 1"):
@@ -100,6 +130,18 @@ def test_top_log_probs_rank_as_the_filters_do(backend, k, axis, dtype):
     assert indices.tolist() == order.tolist()
     expected = oracle.log_softmax(x, temperature=temperature, where=keep)
     assert_close(log_probs, np.take_along_axis(expected, order, -1))
+
+
+@pytest.mark.parametrize(
+    ("length", "k"), [(8, 2), (32, 32), (60, 6), (60, 30), (700, 1), (700, 40)]
+)
+def test_top_log_probs_of_many_tied_rows(backend, length, k):
+    x = np.round(normal(19 if length < 100 else 4, length, scale=1), 1)
+    x[0], x[1, 1:], x[2, 5], x[3, 1] = 0, -inf, 50, nan
+    order = np.argsort(-x, stable=True)[:, :k]
+    log_probs, indices = top(backend, x, k)
+    assert np.delete(indices, 3, 0).tolist() == np.delete(order, 3, 0).tolist()
+    assert_close(log_probs, np.take_along_axis(oracle.log_softmax(x), order, -1), rtol=1e-5)
 
 
 @pytest.mark.large
@@ -201,3 +243,4 @@ def test_top_log_probs_have_gradients(backend):
         return np.take_along_axis(log_p, np.argsort(-X)[:, :2], -1)
 
     check_derivatives(backend, function, X, f32([0.5, 1, 2, 3]))
+    check_derivatives(backend, lambda m, x: function(m, x, 0.5), X)

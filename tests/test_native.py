@@ -279,7 +279,7 @@ def test_top_k(rng, place, rows):
     ranking = np.argsort(-exact.x, axis=1, kind="stable")
     for k in {1, min(3, length), min(20, length), length // 100 + 1, min(length, 2000)}:
         indices = place(np.empty((count, k), rng.choice([np.int32, np.int64])))
-        launch("top_k", {"indices": indices}, **rows)
+        launch("top_k", {"tokens": indices}, **rows)
         np.testing.assert_array_equal(indices, np.where(exact.nan, np.arange(k), ranking[:, :k]))
 
 
@@ -419,7 +419,7 @@ def test_within_finds_one_bad_value_anywhere(dtype, layout, bad):
         ("softmax", {"stats": np.empty((2, 1))}, "stats has the wrong size"),
         ("softmax", {"stats": 1.0}, "stats cannot be"),
         ("score", {"labels": np.zeros(2)}, "labels has the wrong dtype"),
-        ("top_k", {"indices": np.empty((2, 4), np.int64)}, "indices has the wrong size"),
+        ("top_k", {"tokens": np.empty((2, 4), np.int64)}, "tokens has the wrong size"),
         ("kl", {}, "q is missing"),
     ],
 )
@@ -482,7 +482,7 @@ def test_a_long_draw_answers_ctrl_c():
         start = time.process_time()
         signal.setitimer(signal.ITIMER_REAL, 0.2)
         with pytest.raises(KeyboardInterrupt):
-            launch("draw", {"draws": draws}, **rows)
+            launch("draw", {"draws": draws}, **rows, seed=0)
         assert time.process_time() - start < 2
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

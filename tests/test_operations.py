@@ -85,6 +85,11 @@ SMOOTH = {
     "pick": lambda x, t, a: lk.log_prob(
         x, np.where(a["where"][:, -4:], a["tokens"][:, :4], -100), temperature=a["t"]
     ),
+    "filter": lambda x, t, a: lk.softmax(lk.filter_logits(x, temperature=t, top_k=5)),
+    "top_log_probs": lambda x, t, a: lk.top_log_probs(x, 3, temperature=a["t"]).log_probs,
+    "penalties": lambda x, t, a: lk.apply_penalties(
+        x, a["tokens"][:, :4], prompt=a["tokens"], repetition=a["t"]
+    ),
     "kl_from_a_prior": lambda x, t, a: lk.kl_divergence(x[:1, :], x),
 }
 SELECTING = {

@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 import stream
-from harness import dtypes, f32, normal
+from harness import assert_close, dtypes, f32, normal
 from numpy import inf
 
 import logitkit as lk
@@ -151,6 +151,80 @@ def test_padding_on_the_right_changes_no_draw(backend, length, padding):
     x, rows = X[:, :length], slice(None)
     padded = np.pad(x, [(0, 0), (0, padding)], constant_values=-inf)
     assert np.array_equal(serve(backend, rows, padded), serve(backend, rows, x))
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 2}], ids=["unfiltered", "top_k"])
+@pytest.mark.parametrize(("seed", "level", "position"), [(3164347, 0, 3), (14702007, 1, 222)])
+def test_a_variate_has_62_bits(backend, seed, level, position, filters):
+    """These seeds give a variate so near 0 that its second word decides whether an entry wins."""
+    key = stream.threefry(stream.threefry((seed, 0), (0, 0)), (0, 0))
+    share = stream.variate(key, position, level) / stream.variate(key, 0, level)
+    rare = position if level else position * stream.BLOCK
+    x = np.full((2, rare + 1), -inf, np.float32)
+    x[:, 0], x[:, rare] = 0, np.log([share * 0.999, share * 1.001])
+    draws = backend.run(lk.sample, x, seed=np.int32([seed] * 2), step=0, **filters)
+    assert stream.variate(key, position, level) < 2**-26
+    assert draws.tolist() == [0, rare]
+
+
+def draw_and_score(backend, x, *args, **options):
+    moved = {k: backend.asarray(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
+    found = lk.sample(backend.asarray(x), *args, return_log_prob=True, **moved)
+    return [backend.to_numpy(part) for part in found]
+
+
+@dtypes()
+@pytest.mark.parametrize("length", [9, 600])
+@pytest.mark.parametrize("names", [(), ("min_p",), ("top_k", "top_p", "min_p")], ids=str)
+def test_the_log_probability_of_a_draw(backend, names, length, dtype):
+    x = X[:, :length].astype(dtype)
+    x[1, 4], x[2, 8], x[3, [1, 5]] = 30, 60, inf  # Confident rows keep their tiny values.
+    filters = {name: REQUESTS[name] for name in ("temperature", *names)}
+    filters["where"] = np.arange(length) != 2
+    tokens, log_probs = draw_and_score(backend, x, seed=4, num_samples=2, **filters)
+    assert np.array_equal(tokens, backend.run(lk.sample, x, seed=4, num_samples=2, **filters))
+    assert log_probs.dtype == ("float64" if dtype == "float64" else "float32")
+    expected = oracle.log_softmax(oracle.filter_logits(x, **filters))
+    rtol = 1e-12 if dtype == "float64" else 1e-5
+    assert_close(log_probs, np.take_along_axis(expected, tokens, -1), rtol=rtol)
+
+
+def test_a_log_probability_near_0_survives_top_k(backend):
+    x = X[0] - 80
+    x[300] = 0
+    token, log_prob = draw_and_score(backend, x, top_k=5, seed=0)
+    assert token == 300
+    assert_close(log_prob, -np.exp(np.sort(x)[-5:-1].astype(float)).sum(), rtol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"), [((4, 3), None), ((4, 3), 2), ((4, 0), None), ((4, 3), 0)]
+)
+def test_log_probabilities_have_the_shape_of_the_draws(backend, shape, count):
+    tokens, log_probs = draw_and_score(backend, np.zeros(shape, "f4"), 0, seed=1, num_samples=count)
+    assert tokens.shape == shape[1:] + (() if count is None else (count,))
+    assert_close(log_probs, np.full(tokens.shape, np.log(0.25)))
+
+
+@pytest.mark.needs("marks")
+@pytest.mark.parametrize("length", [9, 300])
+def test_a_row_with_no_draw_has_no_log_probability(backend, length):
+    x, top_p, step = X[:5, :length].copy(), f32([1, 1, 1, 2, 1]), np.int32([0, 0, 0, 0, -1])
+    x[1, 5], x[2] = np.nan, -inf
+
+    def score(x, top_p, step):
+        return lk.sample(x, top_p=top_p, seed=1, step=step, return_log_prob=True)[1]
+
+    found = backend.run(backend.traced(score), x, top_p, step)
+    assert np.isnan(found).tolist() == [False, True, True, True, True]
+
+
+@pytest.mark.needs("grad")
+def test_a_draws_log_probability_has_no_gradient(backend):
+    def function(x):
+        return x[:, 0] + lk.sample(x, seed=1, top_k=3, return_log_prob=True)[1]
+
+    assert_close(backend.grad(function, X[:, :5])[0], np.eye(5)[[0] * 6])
 
 
 def test_top_k_of_one_is_greedy(backend):

@@ -38,6 +38,7 @@ def top_log_probs(
     temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
 ) -> TopLogProbs[ArrayT, ArrayT]: ...
+@planned()
 def top_log_probs(
     logits: Any,
     k: int,
@@ -75,6 +76,7 @@ def apply_penalties(
     tokens: ArrayLike,
     axis: int = -1,
     *,
+    prompt: ArrayLike | None = None,
     repetition: ArrayLike = 1.0,
     presence: ArrayLike = 0.0,
     frequency: ArrayLike = 0.0,
@@ -90,6 +92,7 @@ def apply_penalties(
         logits: Raw scores.
         tokens: Each row's history on `axis`, with the logits' rank.
         axis: The axis of the classes.
+        prompt: A second history, padded as `tokens` is, that counts for `repetition` only.
         repetition: Above 0, as in Transformers' `repetition_penalty`.
         presence: Subtracted once. It may be negative.
         frequency: Subtracted for each occurrence. It may be negative.
@@ -106,6 +109,8 @@ def apply_penalties(
         parameter(backend, rows.x, "frequency", frequency, -LARGEST),
     )
     given = as_operand(backend, rows.x, "tokens", tokens, ("integer",))
-    return backend.run(
-        penalties.apply_penalties, rows, given, settings, ignored_index(ignore_index)
+    earlier = (
+        None if prompt is None else as_operand(backend, rows.x, "prompt", prompt, ("integer",))
     )
+    ignored = ignored_index(ignore_index)
+    return backend.run(penalties.apply_penalties, rows, given, earlier, settings, ignored)

@@ -1,16 +1,15 @@
 """sample and filter_logits. Their maths is in `_definitions/sampling.py` and `filters.py`."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, Literal, overload
 
-from .._backends import backend_of_generator
 from .._backends.generic import GenericBackend
 from .._core.types import Array
 from .._definitions import filters, sampling
 from .._definitions.filters import Filters
 from . import seeds
 from .arguments import accept, as_operand, integer, is_number, parameter
-from .hints import ArrayLike, ArrayT, Indices, OnHost
+from .hints import ArrayLike, ArrayT, Floats, Indices, OnHost
 from .planned import planned
 
 _NO_FILTERS = Filters(None, None, None, None)
@@ -29,7 +28,23 @@ def sample(
     seed: Any = None,
     step: ArrayLike | None = None,
     num_samples: int | None = None,
+    return_log_prob: Literal[False] = False,
 ) -> Indices: ...
+@overload
+def sample(
+    logits: OnHost,
+    axis: int = -1,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    seed: Any = None,
+    step: ArrayLike | None = None,
+    num_samples: int | None = None,
+    return_log_prob: Literal[True],
+) -> tuple[Indices, Floats]: ...
 @overload
 def sample(
     logits: ArrayT,
@@ -43,7 +58,24 @@ def sample(
     seed: Any = None,
     step: ArrayLike | None = None,
     num_samples: int | None = None,
+    return_log_prob: Literal[False] = False,
 ) -> ArrayT: ...
+@overload
+def sample(
+    logits: ArrayT,
+    axis: int = -1,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    seed: Any = None,
+    step: ArrayLike | None = None,
+    num_samples: int | None = None,
+    return_log_prob: Literal[True],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
 def sample(
     logits: Any,
     axis: int = -1,
@@ -56,6 +88,23 @@ def sample(
     seed: Any = None,
     step: ArrayLike | None = None,
     num_samples: int | None = None,
+    return_log_prob: bool,
+) -> Any: ...
+@seeds.with_fresh_seed
+@planned("seed", "step")
+def sample(
+    logits: Any,
+    axis: int = -1,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    seed: Any = None,
+    step: ArrayLike | None = None,
+    num_samples: int | None = None,
+    return_log_prob: bool = False,
 ) -> Any:
     """Draw a class index from each row. The same logits, seed and step draw the same everywhere.
 
@@ -66,7 +115,7 @@ def sample(
         logits: Raw scores, not probabilities.
         axis: The axis of the classes.
         temperature: Lower is sharper, and 0 takes the first maximum.
-        top_k: Keep this many of the largest, the lower index first among equals. 0 keeps all.
+        top_k: Keep this many of the largest, the lower index first among equals. 0 or -1 keeps all.
         top_p: Keep the fewest of the largest whose probability reaches this. 1 keeps all.
         min_p: Keep those with at least this share of the top probability. 0 keeps all.
         where: Booleans that broadcast to `logits`. False removes a class.
@@ -74,10 +123,12 @@ def sample(
             a `torch.Generator` or a JAX key. None draws afresh.
         step: Picks an independent draw from the same seed. Required with one seed a row.
         num_samples: Add a last axis of this many independent draws.
+        return_log_prob: Also return each draw's log-probability after the temperature and the
+            filters. It has no gradient.
 
     Returns:
-        Indices of the batch shape. A row that is NaN or has no live entry is an error; under
-        tracing or on a GPU its draw is `-2**31`.
+        Indices of the batch shape, or `(indices, log_probs)`. A row that is NaN or has no live
+        entry is an error; under tracing or on a GPU its draw is `-2**31`.
 
     Examples:
         >>> lk.sample([2.0, 2.5, 0.1, -1.0], top_k=1, num_samples=3)
@@ -87,19 +138,11 @@ def sample(
     limits = _accept_filters(backend, rows.x, top_k, top_p, min_p)
     if num_samples is not None:
         num_samples = integer("num_samples", num_samples, 0, 2**31)
-    steps = seeds.integers(backend, rows.x, "step", 0 if step is None else step)
-    owner = None if seed is None or type(seed) is int else backend_of_generator(seed)
-    if seed is not None and owner is None:
-        words = seeds.given(backend, rows, seed, step is not None)
-        return backend.run(sampling.sample, rows, limits, words, steps, num_samples)
-    rewind = None if owner is None else owner.seeds.rewinder(seed)
-    try:
-        words = seeds.fresh(backend, rows.x, seed, owner)
-        return backend.run(sampling.sample, rows, limits, words, steps, num_samples)
-    except (TypeError, ValueError):
-        if rewind is not None:  # A refused call changes nothing.
-            rewind()
-        raise
+    steps = None if step is None else seeds.integers(backend, rows.x, "step", step)
+    given = seeds.given(backend, rows, seed, step is not None)
+    return backend.run(
+        sampling.sample, rows, limits, given, steps, num_samples, bool(return_log_prob)
+    )
 
 
 @planned()
@@ -135,10 +178,13 @@ def _accept_filters(
         return _NO_FILTERS
     bound = None
     if is_number(top_k):
-        top_k = integer("top_k", top_k, 0)
+        top_k = integer("top_k", top_k, filters.LEAST_TOP_K)
         top_k = backend.seeds.traceable(top_k) if 0 < top_k < 2**31 else top_k
-        if not isinstance(top_k, int):  # Only a new power of two compiles again.
+        # A new bound compiles again. XLA's time grows with it, but a kernel's hardly does.
+        if not isinstance(top_k, int):
             bound = 1 << (int(top_k) - 1).bit_length()
+        elif top_k <= 256:
+            bound = 64 if top_k <= 64 else 256
     elif top_k is not None:
         top_k = as_operand(backend, x, "top_k", top_k, ("integer",))
     if top_p is not None:

@@ -1,22 +1,47 @@
-"""Turning every form of `seed` and `step` into the words that key the random stream."""
+"""Turning every form of `seed` and `step` into the integers that key the random stream."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
-from .._backends import backend_of, tracing_backends
+from .._backends import backend_of, backend_of_generator, tracing_backends
 from .._backends.generic import GenericBackend
 from .._backends.numpy import NUMPY
 from .._core.alignment import batch_shape, one_axis
 from .._core.errors import first_bad
 from .._core.protocols import Rows
 from .._core.types import Array
-from .._definitions.sampling import Words, split_words, words_of
+from .._definitions.stream import Seed, Words, as_words
 from .arguments import as_operand, integer, is_number, unwrapped
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-def fresh(backend: GenericBackend, x: Array, generator: Any, owner: GenericBackend | None) -> Words:
+
+def with_fresh_seed(function: F) -> F:
+    """Replace a `seed` of None, or a generator, by 64 new bits, so that a plan can serve."""
+
+    @functools.wraps(function)
+    def call(logits: Any, *args: Any, seed: Any = None, **kwargs: Any) -> Any:
+        owner = None if seed is None or type(seed) is int else backend_of_generator(seed)
+        if seed is not None and owner is None:
+            return function(logits, *args, seed=seed, **kwargs)
+        rewind = None if owner is None else owner.seeds.rewinder(seed)
+        try:
+            return function(logits, *args, seed=_fresh(logits, seed, owner), **kwargs)
+        except (TypeError, ValueError):
+            if rewind is not None:  # A refused call changes nothing.
+                rewind()
+            raise
+
+    return call  # type: ignore[return-value]
+
+
+def _fresh(logits: Any, generator: Any, owner: GenericBackend | None) -> Seed:
     """64 bits from a generator, which `owner` knows, or from the library's default source."""
+    x = unwrapped("logits", logits)
+    backend = backend_of(x) or NUMPY
     others = [] if backend.traces_host_arrays() else tracing_backends(backend.library)
     if backend.seeds.would_freeze(generator, x) or any(b.seeds.is_tracing() for b in others):
         raise ValueError(
@@ -24,13 +49,13 @@ def fresh(backend: GenericBackend, x: Array, generator: Any, owner: GenericBacke
             "and then repeated by every run of the traced program, or every member of its batch; "
             "pass a JAX key, or an integer seed and a step, as arguments"
         )
-    return backend.seeds.traceable(
-        backend.seeds.agreed((owner or backend).seeds.fresh(generator, x), x)
-    )
+    return backend.seeds.agreed((owner or backend).seeds.fresh(generator, x), x)
 
 
-def given(backend: GenericBackend, rows: Rows, seed: Any, has_step: bool) -> Words | Array:
+def given(backend: GenericBackend, rows: Rows, seed: Any, has_step: bool) -> Seed:
     """An integer, a key, or one of either for each row."""
+    if isinstance(seed, Words):  # From `_fresh`.
+        return seed
     if type(seed) is int or is_number(seed):
         return integers(backend, rows.x, "seed", seed)
     seed = unwrapped("seed", seed)
@@ -53,14 +78,15 @@ def given(backend: GenericBackend, rows: Rows, seed: Any, has_step: bool) -> Wor
     return seed
 
 
-def integers(backend: GenericBackend, x: Array, name: str, value: Any) -> Words | Array:
+def integers(backend: GenericBackend, x: Array, name: str, value: Any) -> Seed:
     if type(value) is int or is_number(value):
-        return backend.seeds.traceable(words_of(integer(name, value, 0, 2**64)))
+        number = integer(name, value, 0, 2**64)
+        # A compiler takes the number as a signed integer, of as few as 32 bits.
+        return number if backend.is_eager() else backend.seeds.traceable(as_words(NUMPY, number))
     value = unwrapped(name, value)
     owner = backend_of(value)
     if (owner is not None and owner is not NUMPY) or backend.traces_host_arrays():
         return as_operand(backend, x, name, value, ("integer",))
-    # Split on the host, since the logits' library may have no 64-bit integers.
     if isinstance(value, (list, tuple)):
         boxed = np.asarray(value, dtype=object)
         checked = [integer(name, item, 0, 2**64) for item in boxed.flat]
@@ -72,7 +98,8 @@ def integers(backend: GenericBackend, x: Array, name: str, value: Any) -> Words 
         raise ValueError(
             f"{name} is {np.atleast_1d(value)[index]} in row {row}, but must be at least 0"
         )
-    return _from_numpy(backend, x, split_words(NUMPY, value))
+    # Split on the host, since the logits' library may have no 64-bit integers.
+    return value if backend is NUMPY else _from_numpy(backend, x, as_words(NUMPY, value))
 
 
 def _from_numpy(backend: GenericBackend, x: Array, words: Words) -> Words:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._core.protocols import settings
 from .._core.types import Array, DType, Operands
-from .._definitions.sampling import Words, words_of
+from .._definitions.stream import Seed
 from .._kernels import Launcher, cpu
 from .generic import GenericBackend, GenericDtypes, GenericSeeds, MutableProducts, UfuncReductions
 from .plans import Allocator, Layout
@@ -81,10 +81,10 @@ class _Reductions(UfuncReductions):
 
 
 class _Seeds(GenericSeeds):
-    def fresh(self, generator: Any, like: Array) -> Words:
+    def fresh(self, generator: Any, like: Array) -> Seed:
         if generator is None:
             return super().fresh(None, like)
-        return words_of(int(generator.integers(2**64, dtype=np.uint64)))
+        return int(generator.integers(2**64, dtype=np.uint64))
 
     def rewinder(self, generator: Any) -> Callable[[], None]:
         bits = generator.bit_generator

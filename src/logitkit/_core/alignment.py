@@ -68,7 +68,7 @@ def missing_axes(extent: Extent, ndim: int, rank: int, axis: int) -> Shape:
         return ()
     if extent == "class" and ndim == 1:
         return tuple([other for other in range(rank) if other != axis])
-    return (axis,) if extent == "row" and ndim == rank - 1 else tuple(range(rank - ndim))
+    return (axis,) if extent in ("row", "list") and ndim == rank - 1 else tuple(range(rank - ndim))
 
 
 def with_full_rank(array: Array, extent: Extent, rank: int, axis: int) -> Array:

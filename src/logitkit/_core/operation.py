@@ -27,7 +27,7 @@ class Operand(NamedTuple):
     extent: Extent
     """One value for each entry, row or class; a list of values for each row; one value for the
     whole call; or a flag, which stays a Python integer or boolean even under tracing."""
-    dtype: Literal["float", "real", "index", "int32", "bool"] = "float"
+    dtype: Literal["float", "real", "index", "bool"] = "float"
     """A `"real"` or `"bool"` operand arrives in the user's dtype, which may be an integer one."""
     range: Range | None = None
     """For a `"real"` operand. A value outside it makes its rows NaN."""
@@ -60,6 +60,8 @@ class Result(NamedTuple):
     """It is computed only for the gradient of this result or operand, or for `"any"` gradient."""
     only_with: Names = ()
     """It is saved only if all of these operands are given."""
+    differentiable: bool = True
+    """False for floats that have no gradient."""
 
     def shape(self, operands: Operands, axis: int) -> Shape:
         size = operands[self.size] if isinstance(self.size, str) else self.size
@@ -142,7 +144,9 @@ class Operation:
         self.differentiable: Names = tuple(
             name
             for name, result in results.items()
-            if result.saved_for is None and result.dtype not in ("index", "bool")
+            if result.differentiable
+            and result.saved_for is None
+            and result.dtype not in ("index", "bool")
         )
         self.records = {name: result.as_operand() for name, result in results.items()}
         """The record of each operand and result."""

@@ -11,7 +11,7 @@ from .shift import live_logits, row_maximum
 def top_class(rows: Rows) -> Array:
     """The index of the largest live logit, the lowest among equals, and 0 in a row with NaN."""
     rows = rows.replace(temperature=None).map(rows.backend.stop_gradient)
-    return rows.backend.apply(ARGMAX, rows, k=1)["indices"]
+    return rows.backend.apply(ARGMAX, rows, k=1)["tokens"]
 
 
 def argmax(rows: Rows, want: Names, *, k: int) -> Arrays:
@@ -20,9 +20,9 @@ def argmax(rows: Rows, want: Names, *, k: int) -> Arrays:
     exact = xp.float32 if x.shape[rows.axis] <= 2**24 else backend.dtypes.widest_float(x)
     positions = xp.astype(backend.reduce.positions(x, rows.axis), exact)
     keys = xp.where(x == row_maximum(rows, x), -positions, -inf)
-    return {"indices": -backend.reduce.max(xp.where(xp.isnan(x), 0.0, keys), rows.axis)}
+    return {"tokens": -backend.reduce.max(xp.where(xp.isnan(x), 0.0, keys), rows.axis)}
 
 
 ARGMAX = Operation(
-    "argmax", argmax, {"indices": Result(1, "index")}, operands={"k": FLAG}, kernel="top_k"
+    "argmax", argmax, {"tokens": Result(1, "index")}, operands={"k": FLAG}, kernel="top_k"
 )

@@ -1,4 +1,8 @@
-"""top-k, top-p and min-p: each keeps a prefix of a row's ranking, the lower index first."""
+"""top-k, top-p and min-p.
+
+Entries rank by logit, and the lower index first among equals. Each filter keeps a prefix of that
+ranking.
+"""
 
 from __future__ import annotations
 
@@ -7,27 +11,30 @@ from math import inf, nan
 from typing import Any, NamedTuple
 
 from .._core.alignment import align, align_operand, per_row
-from .._core.dtypes import as_array, cast
-from .._core.errors import may_hold, nan_where, reject
+from .._core.dtypes import as_array
+from .._core.errors import either, may_hold, nan_where, reject
 from .._core.operation import FLAG, FRACTION, Operand, Operation, Result
 from .._core.protocols import Backend, Rows, as_dict
-from .._core.ranges import in_range
 from .._core.types import Array, Arrays, Names, PerRow
 from .shift import is_saturated, live_logits, logit_gradients, shift, split_temperature
 from .softmax import GRADIENTS
 
+LEAST_TOP_K = -1
+"""It cuts nothing, as in vLLM, and nor does 0."""
+
 MASS_RTOL = 2.0**-22
-"""How far short of its bound, relatively, a mass may fall and still reach it."""
+"""A mass reaches `top_p` or `min_p` if it is within this relative tolerance of it. So rounding a
+setting to float32 does not change how many entries stay."""
 
 
 class Filters(NamedTuple):
-    """None sets no limit."""
+    """None means that the filter is off."""
 
     top_k: int | Array | None
     top_p: PerRow | None
     min_p: PerRow | None
     top_k_bound: int | None
-    """A fixed number that a traced `top_k` does not exceed, which saves a sort."""
+    """A static upper bound of `top_k`, if that is a number. With it, no whole row is sorted."""
 
 
 Boundary = Callable[[Rows, Filters], tuple[Array, Array]]
@@ -35,42 +42,50 @@ Boundary = Callable[[Rows, Filters], tuple[Array, Array]]
 
 
 def filter_logits(rows: Rows, filters: Filters) -> Array:
-    rows, operands = align_filters(align(rows), filters)
-    return rows.backend.apply(FILTER, rows, **operands)["output"]
+    rows = align(rows)
+    return rows.backend.apply(FILTER, rows, **filter_operands(rows, filters))["output"]
 
 
-def align_filters(rows: Rows, filters: Filters) -> tuple[Rows, dict[str, Any]]:
-    """Return the filters that can cut anything, as operands."""
-    backend, length, top_k = rows.backend, rows.x.shape[rows.axis], filters.top_k
-    operands: dict[str, Any] = {}
+def filter_operands(rows: Rows, filters: Filters) -> dict[str, Any]:
+    """Check the filters, and return those that can cut anything."""
+    top_k, top_p, min_p, bound = filters
     if isinstance(top_k, int):
-        if 0 < top_k < length:
-            operands["top_k"] = top_k
+        if not 0 < top_k < rows.x.shape[rows.axis]:
+            top_k = bound = None
     elif top_k is not None:
-        given = per_row("top_k", top_k, rows.x.shape, (rows.axis,))
-        operands["top_k"] = cast(backend, given, backend.dtypes.index(given))
-        if filters.top_k_bound is not None:
-            operands["top_k_bound"] = filters.top_k_bound
-        elif backend.dtypes.is_signed(given.dtype):
-            rows = invalidate(rows, reject(rows, given < 0, "top_k", given, "at least 0"))
-    for name, value in (("top_p", filters.top_p), ("min_p", filters.min_p)):
-        if isinstance(value, float):
-            operands[name] = value
-        elif value is not None:
-            operands[name] = share = align_operand(rows, name, value, FRACTION)
-            if not backend.is_concrete_on_cpu(share):
-                share = in_range(rows.replace(raises=False), name, share, FRACTION)
-                rows = invalidate(rows, backend.xp.isnan(share))
-    return rows, operands
+        top_k = per_row("top_k", top_k, rows.x.shape, (rows.axis,))
+        if bound is None:
+            check_at_least(rows, "top_k", top_k, LEAST_TOP_K)
+    top_p = align_operand(rows, "top_p", top_p, FRACTION)
+    min_p = align_operand(rows, "min_p", min_p, FRACTION)
+    return _present(Filters(top_k, top_p, min_p, bound))
 
 
-def invalidate(rows: Rows, bad: Array | None) -> Rows:
-    """Give the bad rows a NaN temperature, which every operation passes on."""
-    if bad is None:
-        return rows
-    temperature = 1.0 if rows.temperature is None else rows.temperature
-    temperature = as_array(rows, temperature, rows.backend.dtypes.compute(rows.x.dtype))
-    return rows.replace(temperature=nan_where(rows.backend, bad, temperature))
+def is_below(backend: Backend, integers: Any, least: int) -> Array | None:
+    """None for an unsigned array, and for a number, which the public function has checked."""
+    if integers is None or isinstance(integers, int):
+        return None
+    return integers < least if backend.dtypes.is_signed(integers.dtype) else None
+
+
+def check_at_least(rows: Rows, name: str, integers: int | Array, least: int) -> None:
+    """Raise for a value that can be read. Elsewhere the operation marks its row."""
+    backend = rows.backend
+    if isinstance(integers, int) or not backend.dtypes.is_signed(integers.dtype):
+        return
+    if backend.is_concrete_on_cpu(integers):
+        reject(rows, integers < least, name, integers, f"at least {least}")
+    else:
+        backend.defer(lambda: integers < least)
+
+
+def _bad_settings(backend: Backend, filters: Filters) -> Array | None:
+    """The rows with a filter out of range. `OpCall.prepare` has made such a float NaN."""
+    bad = is_below(backend, filters.top_k, LEAST_TOP_K)
+    for share in (filters.top_p, filters.min_p):
+        if share is not None and not isinstance(share, float):
+            bad = either(bad, backend.xp.isnan(share))
+    return bad
 
 
 def filtered(
@@ -82,12 +97,16 @@ def filtered(
     min_p: PerRow | None = None,
     top_k_bound: int | None = None,
 ) -> Arrays:
-    """The shifted logits, with -inf on what is cut; at temperature 0, on all but the first."""
+    """z = (x - max(x)) / temperature, with -inf on what is cut.
+
+    Temperature 0 keeps only the first maximum. A NaN or a bad setting makes the whole row NaN.
+    """
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
     x = live_logits(rows)
     if 0 in tuple(x.shape):
         return {"output": shift(rows)[0] * 1}
-    keep = kept(rows, Filters(top_k, top_p, min_p, top_k_bound))
+    filters = Filters(top_k, top_p, min_p, top_k_bound)
+    keep = kept(rows, filters)
     cold = None if rows.temperature is None else split_temperature(rows)[0]
     cold = cold if cold is not None and may_hold(backend, cold) else None
     first = None
@@ -98,6 +117,8 @@ def filtered(
     shifted, row_max = shift(rows, anchor=first)
     output = shifted if keep is None else xp.where(keep, shifted, -inf)
     invalid = backend.reduce.any(xp.isnan(x), axis) | xp.isnan(row_max)
+    if (bad := _bad_settings(backend, filters)) is not None:
+        invalid = invalid | bad
     if may_hold(backend, invalid):
         output = xp.where(invalid, shifted * xp.where(invalid, nan, xp.ones_like(row_max)), output)
     return {"output": output}
@@ -113,21 +134,17 @@ def filtered_grad(
     min_p: PerRow | None = None,
     top_k_bound: int | None = None,
 ) -> Arrays:
-    """grad_z is g on what is kept, and minus the sum of that at the first maximum."""
+    """z = x - x[first maximum], so kept entries get their g, and that maximum minus their sum."""
     backend, axis, xp = rows.backend, rows.axis, rows.backend.xp
     operands = _present(Filters(top_k, top_p, min_p, top_k_bound))
     output, x = backend.apply(FILTER, rows, **operands)["output"], live_logits(rows)
     if 0 in tuple(x.shape):
         return {"grad_x": output, "grad_temperature": xp.sum(output, axis=axis, keepdims=True)}
     first = xp.argmax(x, axis=axis, keepdims=True)
-    row_max, at_first = (
-        backend.reduce.pick(x, first, axis),
-        backend.reduce.positions(x, axis) == first,
-    )
-    invalid, saturated = (
-        xp.isnan(backend.reduce.pick(output, first, axis)),
-        is_saturated(rows, row_max),
-    )
+    row_max = backend.reduce.pick(x, first, axis)
+    at_first = backend.reduce.positions(x, axis) == first
+    invalid = xp.isnan(backend.reduce.pick(output, first, axis))
+    saturated = is_saturated(rows, row_max)
     cut = (output == -inf) | at_first
     g = xp.where(cut | saturated if may_hold(backend, saturated) else cut, 0.0, grad_output)
     g = xp.where(at_first, 0 - backend.reduce.sum(g, axis), g)
@@ -180,7 +197,7 @@ def keep_within(rows: Rows, filters: Filters, boundary: Boundary) -> Array:
 
 
 def count(backend: Backend, flags: Array) -> Array:
-    """How many are set along the last axis, which stays."""
+    """The number of True entries along the last axis, with `keepdims`."""
     xp, index = backend.xp, backend.dtypes.index(flags)
     narrow = xp.int32 if isinstance(flags.shape[-1], int) and flags.shape[-1] < 2**31 else index
     return xp.astype(xp.sum(xp.astype(flags, narrow), axis=-1, keepdims=True, dtype=narrow), index)
@@ -195,7 +212,7 @@ def prefix(rows: Rows, floor: Array, ties: Array) -> Array:
 
 
 def mass_split(top_p: Array) -> tuple[Array, Array]:
-    """The share that a prefix must hold, and the share that it may leave, both to full accuracy."""
+    """The share of the mass that must be kept, and 1 minus that, computed with no cancellation."""
     return top_p * (1 - MASS_RTOL), (1 - top_p) + top_p * MASS_RTOL
 
 
@@ -207,6 +224,7 @@ def entry_limit(rows: Rows, top_k: int | Array | None) -> Array:
 
 
 def sorted_boundary(rows: Rows, filters: Filters) -> tuple[Array, Array]:
+    """A `Boundary` that sorts the row, or only its `top_k` largest entries."""
     backend, xp, top_k = rows.backend, rows.backend.xp, filters.top_k
     most = top_k if isinstance(top_k, int) else filters.top_k_bound
     ranked = backend.reduce.largest(rows.x, None if most is None else min(most, rows.x.shape[-1]))
@@ -225,13 +243,13 @@ def sorted_boundary(rows: Rows, filters: Filters) -> tuple[Array, Array]:
 
 
 def _falls_short(rows: Rows, masses: Array, top_p: Array) -> Array:
-    """Whether the ranked entries before each one hold less than the share `top_p`."""
+    """For sorted masses: whether those before each entry add up to less than `top_p` of all."""
     running_sum, xp = rows.backend.reduce.running_sum, rows.backend.xp
     hold, leave = mass_split(top_p)
     onwards = xp.flip(running_sum(xp.flip(masses, axis=-1)), axis=-1)
     if masses.dtype != xp.float32:
         return onwards > leave * onwards[..., :1]
-    # In float32, only summing each side from its own end keeps the accuracy of the smaller.
+    # In float32 the smaller of head and tail would cancel, so each is summed from its own end.
     return (running_sum(masses) - masses) * leave < onwards * hold
 
 
@@ -244,7 +262,7 @@ FILTERS = {
 KEEP_MASK = Operation(
     "keep_mask", keep_mask, {"keep": Result("x", "bool")}, operands=FILTERS, whole_rows=True
 )
-_FILTER_GRAD = Operation("filter_grad", filtered_grad, GRADIENTS)
+_FILTER_GRAD = Operation("filter_grad", filtered_grad, GRADIENTS, whole_rows=True)
 FILTER = Operation(
     "filter",
     filtered,

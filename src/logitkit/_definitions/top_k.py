@@ -8,8 +8,9 @@ from .._core.protocols import Rows
 from .._core.types import Array, Arrays, Names
 from .filters import KEEP_MASK
 from .labels import SKIP
-from .pick import PICK
+from .pick import PICK, PICK_GRAD
 from .shift import live_logits
+from .softmax import STATS
 
 
 def top_log_probs(rows: Rows, k: int) -> tuple[Array, Array]:
@@ -20,11 +21,22 @@ def top_log_probs(rows: Rows, k: int) -> tuple[Array, Array]:
     if k == 0 or 0 in tuple(rows.x.shape):
         empty = live_logits(rows)[(slice(None),) * rows.axis + (slice(0, k), ...)]
         return empty, backend.xp.zeros_like(empty, dtype=backend.dtypes.index(empty))
-    indices = backend.apply(TOP_K, rows.replace(temperature=None), k=k)["indices"]
-    return backend.apply(PICK, rows, tokens=indices, ignore_index=SKIP)["log_probs"], indices
+    found = backend.apply(TOP_K, rows, ("log_probs", "tokens"), k=k, ignore_index=SKIP)
+    return found["log_probs"], found["tokens"]
 
 
-def top_k(rows: Rows, want: Names, *, k: int) -> Arrays:
+def top_k(rows: Rows, want: Names, *, k: int, ignore_index: int = SKIP) -> Arrays:
+    """The `k` likeliest `tokens`, and `pick` of them. `ignore_index` is for `pick`'s gradient."""
+    backend, scores = rows.backend, tuple([name for name in want if name != "tokens"])
+    if not scores:
+        return {"tokens": _ranked_indices(rows, k)}
+    fixed = rows.replace(temperature=None).map(backend.stop_gradient)
+    tokens = backend.apply(TOP_K, fixed, k=k)["tokens"]
+    found = backend.apply(PICK, rows, scores, tokens=tokens, ignore_index=ignore_index)
+    return {**found, "tokens": tokens}
+
+
+def _ranked_indices(rows: Rows, k: int) -> Array:
     """The indices of the `k` largest in order: the lower first among equals, and the dead last."""
     backend, xp, length = rows.backend, rows.backend.xp, rows.x.shape[rows.axis]
     rows = rows.map(lambda a: backend.reduce.move_axis(backend.stop_gradient(a), rows.axis, -1))
@@ -33,16 +45,22 @@ def top_k(rows: Rows, want: Names, *, k: int) -> Arrays:
     keep = x > -inf
     if k < length:
         keep = keep & backend.apply(KEEP_MASK, rows, top_k=k)["keep"]
-    # Distinct keys that put the kept entries first, so no sort of the whole row need be stable.
+    # Libraries' top-k is not stable. So select by keys with no ties: the kept entries in the order
+    # of their positions, then the others. Only those k need a stable sort by logit.
     dtype = xp.float32 if length <= 2**23 else backend.dtypes.index(x)
     positions = xp.astype(backend.reduce.positions(x, rows.axis), dtype)
     keys = backend.reduce.largest(xp.where(keep, length - positions, -positions), k)
     indices = xp.astype(xp.where(keys > 0, length - keys, -keys), backend.dtypes.index(x))
     order = xp.argsort(-backend.reduce.pick(x, indices, rows.axis), axis=-1, stable=True)
     indices = backend.reduce.pick(indices, order, rows.axis)
-    return {"indices": backend.reduce.move_axis(indices, -1, axis)}
+    return backend.reduce.move_axis(indices, -1, axis)
 
 
 TOP_K = Operation(
-    "top_k", top_k, {"indices": Result("k", "index")}, operands={"k": FLAG}, whole_rows=True
+    "top_k",
+    top_k,
+    {"tokens": Result("k", "index"), "log_probs": Result("k"), "stats": STATS},
+    operands={"k": FLAG, "ignore_index": FLAG},
+    gradients=[PICK_GRAD],
+    whole_rows=True,
 )

@@ -15,8 +15,8 @@ from .._core.protocols import Backend, Rows
 from .._core.types import Operands
 from .._definitions import filters as definition
 from .._definitions.filters import Filters
-from .._definitions.sampling import BLOCK, in_blocks
 from .._definitions.shift import shift
+from .._definitions.stream import BLOCK, in_blocks
 
 Array: TypeAlias = Any  # A JAX array or tracer.
 

@@ -79,9 +79,12 @@ bool launch(nb::handle kernel, int64_t axis, nb::dict given) {
     Slot slot = find_slot(found.family, text_of(name), integer);
     if (slot == X || slot == no_slot) continue;
     if (integer) {
-      long long number = PyLong_AsLongLong(value.ptr());
+      int overflow;
+      int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+      uint64_t large = overflow ? PyLong_AsUnsignedLongLong(value.ptr()) : 0;  // Such as a seed.
       if (number == -1 && PyErr_Occurred()) throw nb::python_error();
-      call.bind(slot, int64_t(number));
+      if (overflow) call.bind(slot, large);
+      else call.bind(slot, number);
     } else if (PyFloat_Check(value.ptr())) {
       call.bind(slot, PyFloat_AsDouble(value.ptr()));
     } else {

@@ -8,11 +8,13 @@
 
 namespace {
 
-SLOT(SeedLow, "seed_low", row, integers, operand);
+// Beside a high word, a seed or a step is only the low word.
+SLOT(Seed, "seed", row, integers, operand);
 SLOT(SeedHigh, "seed_high", row, integers, operand);
-SLOT(StepLow, "step_low", row, integers, operand);
+SLOT(Step, "step", row, integers, operand);
 SLOT(StepHigh, "step_high", row, integers, operand);
 SLOT(RowNumber, "row_number", row, integers, operand);
+SLOT(NumberRows, "number_rows", numbering, integers, operand);
 SLOT(Draws, "draws", list, integers, result);
 
 constexpr int64_t no_draw = INT32_MIN;
@@ -40,6 +42,15 @@ INLINE Pair<W> threefry(Pair<uint32_t> key, Pair<W> counter) {
     b += keys[(group + 2) % 3] + group + 1;
   }
   return {a, b};
+}
+
+// A row's seed or step as two words. Returns false if it is negative.
+template <class T>
+OUTLINE bool read_words(const Rows<T, true> row, Slot slot, Slot high, Pair<uint32_t>& words) {
+  bool is_u64 = row.has(slot) && row.run.operands[slot].type == Type::u64;
+  int64_t value = is_u64 ? read<int64_t>(row.address(slot)) : row.integer(slot, 0);
+  words = {uint32_t(value), uint32_t(row.integer(high, value >> 32))};
+  return value >= 0 || is_u64 || row.has(high);
 }
 
 // Masses, and their positions in the random stream. Those of mass 0 cannot win and are left out.
@@ -97,28 +108,34 @@ struct Draw {
   template <class Row, class T = typename Row::Real>
   static bool draw(const FilteredRow<Row>& cut, Candidates blocks, int64_t& work) {
     const Row& row = cut.row;
-    auto word = [&](Slot slot) { return uint32_t(row.integer(slot, 0)); };
-    uint32_t row_number = word(RowNumber);
+    Pair<uint32_t> seed, step;
+    bool drawable = read_words(row.base(), Seed, SeedHigh, seed) &&
+                    read_words(row.base(), Step, StepHigh, step) && !cut.has_nan &&
+                    cut.row_max > -infinity<T>;
+    auto number_of_row = uint32_t(row.has(NumberRows) ? row_number(row.address(NumberRows))
+                                                      : row.integer(RowNumber, 0));
 
-    bool drawable = !cut.has_nan && cut.row_max > -infinity<T>;
     int64_t drawn = drawable && cut.at_temperature_0() ? cut.last_tie : no_draw;
-    if (drawable && !cut.at_temperature_0()) weigh_blocks(cut, blocks);
-    Pair<uint32_t> key = {};
-    if (blocks.size)
-      key = threefry<uint32_t>({word(SeedLow), word(SeedHigh)}, {word(StepLow), word(StepHigh)});
+    T log_total = 0;
+    if (drawable && !cut.at_temperature_0()) log_total = weigh_blocks(cut, blocks);
+    Pair<uint32_t> key = blocks.size ? threefry<uint32_t>(seed, step) : Pair<uint32_t>{};
     float masses[block_size + lanes<float>];
     uint32_t positions[block_size + lanes<float>];
     Candidates entries = {masses, positions};
     work += row.length / 16;
     for (int64_t number = 0, loaded = -1; number < row.run.list_size; number++) {
       if (blocks.size) {
-        auto draw_key = threefry<uint32_t>(key, {row_number, uint32_t(number)});
+        auto draw_key = threefry<uint32_t>(key, {number_of_row, uint32_t(number)});
         int64_t start = int64_t(blocks.gumbel_max(draw_key, 0)) * block_size;
         if (start != loaded) weigh_entries(cut, loaded = start, entries);
         drawn = start + entries.gumbel_max(draw_key, 1);
       }
       row.run.tally->suspect |= drawn == no_draw;
       write_index(row.run.operands[Draws], row.address(Draws, number), drawn);
+      if (row.has(LogProbs)) {
+        Vec<T> logit = splat(drawn == no_draw ? not_a_number<T> : row.logit(0, drawn));
+        row.put(LogProbs, cut.shift(logit) - log_total, number);
+      }
       if (RARELY((work += blocks.size + block_size) > 1 << 20)) {
         if (work = 0; interrupted(row.run.threads)) return false;
       }
@@ -126,12 +143,15 @@ struct Draw {
     return true;
   }
 
+  // Lists each block's mass. Returns log(sum(exp(z))) if the log-probabilities are wanted.
   template <class Row, class T = typename Row::Real>
-  static OUTLINE void weigh_blocks(const FilteredRow<Row>& given, Candidates& blocks) {
+  static OUTLINE T weigh_blocks(const FilteredRow<Row>& given, Candidates& blocks) {
     const FilteredRow<Row> cut = given;
     const Row row = cut.row;
     const Exp<T> exp(cut.shift.origin, cut.shift.scale);
-    int64_t size = 0;
+    // The first maximum stays out of `others`, so that a log-probability near 0 is accurate.
+    int64_t size = 0, first = row.has(LogProbs) ? cut.first_maximum() : -1;
+    double others = 0;
     cut.each_block_from(cut.floor, true, [&](int64_t start) LAMBDA {
       int64_t stop = start + block_size;
       Vec<T> sum = {};
@@ -164,12 +184,26 @@ struct Draw {
         }
         for (int i = 0; i < count; i++) sum += exp(kept[i]);
       }
-      float mass = blocks.masses[size] = float(sum_of_lanes(sum)[0]);
+      T total = sum_of_lanes(sum)[0];
+      others += start <= first && first < stop ? mass_beside(cut, exp, start, first) : total;
+      float mass = blocks.masses[size] = float(total);
       blocks.positions[size] = uint32_t(start / block_size);
       size += mass > 0;
       return true;
     });
     blocks.size = size;
+    return first < 0 ? 0 : T(__builtin_log1p(others / exp.unit[0]));
+  }
+
+  // The mass that is kept of a block, less that of its entry `left_out`.
+  template <class Row, class T>
+  static OUTLINE T mass_beside(const FilteredRow<Row>& cut, const Exp<T> exp, int64_t start,
+                               int64_t left_out) {
+    Vec<T> sum = {};
+    auto add = [&](At at)
+                   LAMBDA { sum += cut.row.is_at(left_out, at) ? 0 : exp(cut.kept_logits(at)); };
+    cut.row.each(add, start, start + block_size);
+    return sum_of_lanes(sum)[0];
   }
 
   template <class Row, class T = typename Row::Real>

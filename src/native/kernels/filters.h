@@ -6,6 +6,7 @@
 
 #include "kernels/along.h"
 #include "kernels/select.h"
+#include "kernels/sum_exp.h"
 
 namespace {
 
@@ -13,7 +14,8 @@ SLOT(TopK, "top_k", row, integers, operand);
 SLOT(TopP, "top_p", row, reals, operand);
 SLOT(MinP, "min_p", row, reals, operand);
 SLOT(Keep, "keep", entry, flags, result);
-SLOT(Indices, "indices", ranking, integers, result);
+SLOT(Ranking, "tokens", ranking, integers, result);
+SLOT(LogProbs, "log_probs", list, reals, result);
 
 // Keeps a bound that was rounded to float32 from changing how many entries stay.
 constexpr double mass_rtol = 0x1p-22;
@@ -29,6 +31,8 @@ struct Filters {
   static INLINE Filters of(const Row& row) {
     return {row.integer(TopK, 0), row.number(TopP, 1), row.number(MinP, 0)};
   }
+  // Python has made a float that is out of range NaN.
+  INLINE bool is_bad() const { return top_k < -1 || top_p != top_p || min_p != min_p; }
 };
 
 // Working memory for the rows of one run.
@@ -43,7 +47,7 @@ struct FilterMemory {
   FilterMemory(const Run& run, size_t extra_bytes = 0)
       : blocks((run.length + block_size - 1) / block_size),
         block_room(padded(blocks)),
-        row_room(run.present & slots<TopK, TopP, Indices> ? padded(run.length) : 0),
+        row_room(run.present & slots<TopK, TopP, Ranking> ? padded(run.length) : 0),
         scratch((block_room + 2 * row_room) * sizeof(T) + extra_bytes) {
     if ((run.tally->out_of_memory |= failed())) return;
     block_maxima = static_cast<T*>(scratch.data);
@@ -61,7 +65,8 @@ struct FilteredRow {
   const FilterMemory<T>& memory;
   Shift<T> shift;
   T row_max;
-  bool has_nan, filtered;
+  bool has_nan;  // A bad setting counts too.
+  bool filtered;
   // Kept: logits above `floor`, those equal to it up to `last_tie`, and no z below `least_z`.
   T floor = -infinity<T>, above_floor = floor, least_z = -infinity<T>;
   int64_t last_tie = INT64_MAX;
@@ -69,12 +74,14 @@ struct FilteredRow {
   // At temperature 0, `greedy` keeps the first maximum alone.
   OUTLINE FilteredRow(const Row& row, const FilterMemory<T>& memory, Filters filters, bool greedy)
       : row(row), memory(memory), shift(Vec<T>{}, row.scale()) {
+    bool bad = filters.is_bad();
+    if (bad) row.suspect();
     if (filters.top_k <= 0 || filters.top_k >= row.length) filters.top_k = 0;
     filtered = filters.top_k || filters.top_p < 1 || filters.min_p > 0;
     if (filters.min_p > 0) least_z = T(__builtin_log(filters.min_p) - mass_rtol);
     find_maxima();
     shift = Shift<T>(splat(row_max), shift.scale);
-    has_nan |= shift.scale[0] != shift.scale[0];
+    has_nan |= bad || shift.scale[0] != shift.scale[0];
     if (row_max == -infinity<T> || has_nan) return;
     if (greedy && at_temperature_0()) cut_at({row_max, 1});
     else if (filters.top_k) cut_at(by_top_k(filters.top_k, filters.top_p));
@@ -82,6 +89,7 @@ struct FilteredRow {
   }
 
   bool at_temperature_0() const { return shift.scale[0] == infinity<T>; }
+  int64_t first_maximum() const { return position_of(row_max, 1); }
   bool keeps_all() const { return !filtered && !at_temperature_0(); }
 
   // -inf for what is cut. NaN stays.
@@ -146,7 +154,7 @@ struct FilteredRow {
     int64_t size = collect(lower_bound(top_k), false);
     Boundary<T> boundary = select_prefix<T>(values, spare, size, double(top_k), nullptr);
     if (!(top_p < 1)) return boundary;
-    // Entries above the floor are all among the first k; copies stand for the ties.
+    // top-p then cuts the k survivors: those above the floor, and as many copies of it as are kept.
     size = collect(boundary.floor, true);
     for (int64_t tie = 0; tie < boundary.ties; tie++) values[size++] = boundary.floor;
     Exp<T, true> exp(splat(row_max), shift.scale);
@@ -167,11 +175,11 @@ struct FilteredRow {
     floor = boundary.floor;
     above_floor = same<T, float> ? __builtin_nextafterf(floor, infinity<T>)
                                  : __builtin_nextafter(floor, infinity<T>);
-    last_tie = boundary.ties ? position_of_tie(boundary.ties) : -1;
+    last_tie = boundary.ties ? position_of(floor, boundary.ties) : -1;
   }
 
-  // The kth largest of the maxima of some groups is at most the kth largest logit, and near it if
-  // the groups are many.
+  // A lower bound of the kth largest logit: the kth largest among the maxima of groups of entries.
+  // The more groups there are, the tighter it is.
   OUTLINE T lower_bound(int64_t k) const {
     int64_t size = 0;
     if (4 * k <= 3 * memory.blocks) {
@@ -206,12 +214,12 @@ struct FilteredRow {
     return end - memory.values;
   }
 
-  // The index of the given one of the logits that equal `floor`, counting from 1.
-  OUTLINE int64_t position_of_tie(int64_t tie) const {
+  // The index at which `value` occurs for the `tie`th time, counting from 1.
+  OUTLINE int64_t position_of(T value, int64_t tie) const {
     const Row row = this->row;
-    Vec<T> wanted = splat(floor);
+    Vec<T> wanted = splat(value);
     int64_t position = INT64_MAX;
-    each_block_from(floor, false, [&](int64_t start) LAMBDA {
+    each_block_from(value, false, [&](int64_t start) LAMBDA {
       for (int64_t index = start; index < lesser(start + block_size, row.length); index += width) {
         Vec<T> x = row.x(row.at(index));
         unsigned bits = bits_at_least(x, wanted) & bits_at_least(wanted, x);
@@ -286,6 +294,38 @@ struct Filter {
       else if (cut.keeps_all())
         row.template fill<Unroll::unless_masked>(Output, shifted, shift.any_saturated);
       else row.fill(Output, kept);
+    }
+  }
+};
+
+// z = (x - x[first maximum]) / T on what is kept. So grad_x is g / T there, and minus the sum of
+// that at the first maximum. A saturated row passes no gradient.
+struct FilterGrad {
+  template <class Row, class T = typename Row::Real>
+  static void apply_to_all(const Run& run) {
+    FilterMemory<T> memory(run);
+    if (memory.failed()) return;
+    Spare<T> spare;
+    spare.row = nullptr;
+    for (int64_t index = 0; index < run.rows; index++) {
+      const Row row(run, index, &spare);
+      const auto cut = FilteredRow<Row>(row, memory, Filters::of(row), true);
+      const auto g = row.input(GradOutput);
+      bool constant = cut.row_max == -infinity<T> || cut.shift.any_saturated;
+      int64_t first = constant || cut.has_nan ? -1 : cut.first_maximum();
+      auto of = [&](At at) LAMBDA {
+        if (RARELY(first < 0)) {
+          T value = cut.has_nan ? not_a_number<T> : 0;
+          return Gradient<T>{row.x(at) == -infinity<T> ? 0 : splat(value), Vec<T>{}};
+        }
+        Vec<T> z = cut.shift(cut.kept_logits(at));
+        return Gradient<T>{(z == -infinity<T>) | row.is_at(first, at) ? 0 : g(at) * cut.shift.scale,
+                           z};
+      };
+      put_gradients<Unroll::never>(row, of, false);
+      if (first < 0 || !row.has(GradX)) continue;
+      auto term = [&](At at) LAMBDA { return Terms<T, 1>{{of(at).grad_x}}; };
+      row.overwrite(GradX, 0, first, 0 - row.template sum<1>(term)[0][0]);
     }
   }
 };

@@ -5,4 +5,6 @@
 #include "kernels/top_k.h"
 
 KERNELS(whole_rows<KeepMask, Keep>("keep_mask"), whole_rows<Filter, Output>("filter"),
-        whole_rows<Draw, Draws>("draw", 0, draw_cost), whole_rows<TopIndices, Indices>("top_k"));
+        whole_rows<FilterGrad, GradOutput>("filter_grad"),
+        whole_rows<Draw, Seed, Draws>("draw", 0, draw_cost),
+        Kernel{"top_k", top_k, nullptr, slots<Ranking>, sum_exp_size, false, 0});

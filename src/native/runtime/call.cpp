@@ -85,7 +85,7 @@ Call::Call(FoundKernel found, const Array& x, int64_t axis)
   run_.info = found.family.slots;
   if (axis < 0 || axis >= x.rank) refuse(X, "has no such axis");
   run_.present = run_.along_rows = 0, run_.rows = 1, run_.length = x.shape[axis],
-  run_.list_size = 0;
+  run_.list_size = run_.second_list_size = 0;
   if (run_.length < 1 || run_.length > INT32_MAX) refuse(X, "needs 1 to 2**31 - 1 entries a row");
   for (int at = 0; at < rank_; at++) run_.rows *= shape_[at] = x.shape[at + (at >= axis)];
   bind(X, x);
@@ -111,6 +111,7 @@ void Call::check_type(Slot slot, Type type) const {
 void Call::bind(Slot slot, const Array& array) {
   const SlotInfo& info = run_.info[slot];
   check_type(slot, array.type);
+  if (info.extent == Extent::numbering) refuse(slot, "must be a number");
   if (info.extent == Extent::call) {
     if (std::count(array.shape, array.shape + array.rank, 1) != array.rank)
       refuse(slot, "must be one value");
@@ -130,6 +131,8 @@ void Call::bind(Slot slot, const Array& array) {
   } else if (info.extent == Extent::list || info.extent == Extent::ranking) {
     if (!std::exchange(has_list_, true)) run_.list_size = size;
     wanted = info.extent == Extent::list ? run_.list_size : std::min(run_.list_size, run_.length);
+  } else if (info.extent == Extent::second_list) {
+    wanted = run_.second_list_size = size;
   } else if (info.extent != Extent::row) {
     wanted = info.extent == Extent::stats ? kernel_.stats_size : info.columns;
   }
@@ -149,9 +152,23 @@ void Call::bind(Slot slot, double number) {
 void Call::bind(Slot slot, int64_t number) {
   const SlotInfo& info = run_.info[slot];
   if (info.holds != Holds::integers) return bind(slot, double(number));
-  if (info.role != Role::operand || info.extent == Extent::list) refuse(slot, "must be an array");
+  if (info.role != Role::operand || info.extent == Extent::list ||
+      info.extent == Extent::second_list)
+    refuse(slot, "must be an array");
+  if (info.extent == Extent::numbering) {
+    add(slot, {reinterpret_cast<char*>(numbering_start), 0, 0, Type::i64}, nullptr, 0);
+    for (int64_t at = rank_ - 1, step = 1; at >= 0; step *= shape_[at--])
+      strides_[at][bound_count_ - 1] = step;
+    return;
+  }
   numbers_[slot].integer = number;
   add(slot, {reinterpret_cast<char*>(&numbers_[slot]), 0, 0, Type::i64}, nullptr, 0);
+}
+
+void Call::bind(Slot slot, uint64_t number) {
+  if (run_.info[slot].holds != Holds::integers) return bind(slot, double(number));
+  bind(slot, int64_t(number));
+  run_.operands[slot].type = Type::u64;
 }
 
 // With no array, every row has the same value.
@@ -173,7 +190,8 @@ void Call::add(Slot slot, Operand operand, const Array* array, int axis, int lac
 
 int64_t Call::cost() const {
   int64_t each_listed = kernel_.listed_cost ? kernel_.listed_cost : listed_cost;
-  return run_.rows * repeats_ * (run_.length + row_overhead + run_.list_size * each_listed);
+  int64_t listed = run_.list_size + run_.second_list_size;
+  return run_.rows * repeats_ * (run_.length + row_overhead + listed * each_listed);
 }
 
 bool Call::can_use_threads() const {

@@ -35,6 +35,7 @@ class Call {
   void bind(Slot slot, const Array& array);
   void bind(Slot slot, double number);
   void bind(Slot slot, int64_t number);
+  void bind(Slot slot, uint64_t number);
 
   // A measure of the time that the call takes, in entries.
   int64_t cost() const;

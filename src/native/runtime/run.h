@@ -46,13 +46,20 @@ struct Run {
   Slots present, along_rows;  // The second are those with a value for each entry or class.
   int64_t rows, length;
   int64_t list_size;  // How many draws, indices or tokens a row has.
-  bool across;        // Whether rows lie closer together than a row's entries do.
-  Threads threads;    // Those that one row may use.
+  int64_t second_list_size;
+  bool across;      // Whether rows lie closer together than a row's entries do.
+  Threads threads;  // Those that one row may use.
   Tally* tally;
   Operand operands[most_slots];  // Only those that are present are set.
 };
 
 static inline bool has(const Run& run, Slot slot) { return run.present >> slot & 1; }
+
+// A numbering has no memory. It steps by 1 from row to row in C order, from this false address.
+constexpr uintptr_t numbering_start = 1;
+static inline int64_t row_number(const char* address) {
+  return int64_t(reinterpret_cast<uintptr_t>(address) - numbering_start);
+}
 
 struct Kernel {
   const char* name;

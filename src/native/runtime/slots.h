@@ -8,14 +8,16 @@
 
 // How many values a slot has. An array may lack the axes that Python's `missing_axes` names.
 enum class Extent : uint8_t {
-  entry,    // One for each entry of x.
-  row,      // One a row.
-  classes,  // One a class, the same in every row.
-  columns,  // A few a row, side by side on the axis: as many as `SlotInfo::columns`.
-  stats,    // The same, but as many as the kernel says.
-  list,     // Any number a row. A call's lists are equally long.
-  ranking,  // A list that is no longer than the row.
-  call      // One for the whole call.
+  entry,        // One for each entry of x.
+  row,          // One a row.
+  classes,      // One a class, the same in every row.
+  columns,      // A few a row, side by side on the axis: as many as `SlotInfo::columns`.
+  stats,        // The same, but as many as the kernel says.
+  list,         // Any number a row. A call's lists are equally long.
+  ranking,      // A list that is no longer than the row.
+  second_list,  // A list with a length of its own.
+  numbering,    // Given as any integer. The runtime makes it each row's index: see `row_number`.
+  call          // One for the whole call.
 };
 
 // `logits` may be float or half precision, whichever x is. Other reals are fast only in x's own

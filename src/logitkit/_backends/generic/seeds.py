@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..._core.types import Array
-from ..._definitions.sampling import Words, words_of
+from ..._definitions.stream import Seed, Words
 
 if TYPE_CHECKING:
     from .backend import GenericBackend
@@ -27,13 +27,13 @@ class GenericSeeds:
         """Whether a seed drawn now from `generator`, or the default one, would be reused."""
         return self.is_tracing()
 
-    def fresh(self, generator: Any, like: Array) -> Words:
+    def fresh(self, generator: Any, like: Array) -> Seed:
         """64 bits from a generator of this library, or from its default source."""
-        return words_of(int.from_bytes(os.urandom(8)))
+        return int.from_bytes(os.urandom(8))
 
-    def agreed(self, words: Words, like: Array) -> Words:
-        """The same words in every process that holds a part of `like`."""
-        return words
+    def agreed(self, seed: Seed, like: Array) -> Seed:
+        """The same seed in every process that holds a part of `like`."""
+        return seed
 
     def rewinder(self, generator: Any) -> Callable[[], None]:
         """Return a function that restores the generator's present state."""

@@ -42,7 +42,6 @@ def serves(call: OpCall, own: Operands) -> bool:
 
 def launch(call: OpCall, own: Operands, results: dict[str, Any]) -> Arrays:
     """`results` gives the shape and dtype of each."""
-    own = {name: value for name, value in own.items() if name != "top_k_bound"}
     arrays = {name: value for name, value in own.items() if isinstance(value, jax.Array)}
     numbers = {
         name: np.float64(value) if isinstance(value, float) else np.int64(value)

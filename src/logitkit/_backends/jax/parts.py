@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._core.types import Array, DType
-from ..._definitions.sampling import Words
+from ..._definitions.stream import Words
 from ..._kernels import xla
 from ..generic import GenericReductions, GenericSeeds
 from ..numpy import NumPyDtypes

@@ -64,8 +64,8 @@ def _through(
             continue
         names.append(name if isinstance(value, Tensor) and name not in numbers else name + _NUMBER)
         if not isinstance(value, Tensor):  # As a tensor, a new number compiles nothing.
-            dtype = torch.int32 if call.record(name).dtype == "int32" else torch.int64
-            dtype = BACKENDS[portable].dtypes.widest_float(x) if isinstance(value, float) else dtype
+            dtypes = BACKENDS[portable].dtypes
+            dtype = dtypes.widest_float(x) if isinstance(value, float) else torch.int64
             value = x.new_ones((1,) * x.ndim, dtype=dtype) * value
         tensors.append(value)
     joined = ",".join(call.want), ",".join(names + flag_names)

@@ -19,7 +19,7 @@ from torch.distributed.tensor import (
 from ..._core.call import OpCall
 from ..._core.protocols import Step
 from ..._core.types import Array, Arrays, DType, Operands
-from ..._definitions.sampling import Words
+from ..._definitions.stream import Seed, Words, as_words
 from ..generic import GenericReductions
 from .backend import TORCH, TorchBackend
 from .parts import TorchReductions, TorchSeeds
@@ -97,8 +97,9 @@ class _Products(TorchProducts):
 
 
 class _Seeds(TorchSeeds):
-    def agreed(self, words: Words, like: Any) -> Words:
+    def agreed(self, seed: Seed, like: Any) -> Seed:
         """Use rank 0's seed, since the ranks' own generators need not agree."""
+        words = as_words(TORCH, seed)
         pair = torch.stack([torch.as_tensor(w, device=like.device).to(torch.int32) for w in words])
         return Words(*distribute_tensor(pair, like.device_mesh).to_local())
 

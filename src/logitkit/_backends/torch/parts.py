@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from ..._core.types import Array, DType
-from ..._definitions.sampling import Words
+from ..._definitions.stream import Seed, Words
 from ..._kernels import cpu
 from ..generic import GenericDtypes, GenericReductions, GenericSeeds
 from . import internals
-from .kernels import INTEGERS
+from .kernels import INTEGERS, kind_of
 
 _LARGE = 2**16
 _FULL_PRECISION = (torch.float32, torch.float64)
@@ -112,7 +112,7 @@ class TorchSeeds(GenericSeeds):
         capturing = like.is_cuda and torch.cuda.is_current_stream_capturing()
         return internals.repeats_host_values() or capturing
 
-    def fresh(self, generator: Any, like: Any) -> Words:
+    def fresh(self, generator: Any, like: Any) -> Seed:
         if generator is None:
             words = torch.randint(-(2**31), 2**31, (2,), device=like.device)
         else:
@@ -121,8 +121,11 @@ class TorchSeeds(GenericSeeds):
             )
         on_host = generator is not None and not _near(generator, like)
         if on_host or self.backend.is_concrete_on_cpu(words):
-            return Words(*words.tolist())
+            low, high = words.tolist()
+            return low % 2**32 + high % 2**32 * 2**32
         words = words.to(torch.int32)
+        if self.backend.is_eager() and internals.is_plain(words) and kind_of({"x": like}):
+            return words.view(torch.uint64)[0]  # A plan takes one tensor, and no pair.
         return Words(words[0], words[1])
 
     def rewinder(self, generator: Any) -> Callable[[], None]:
