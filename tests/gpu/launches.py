@@ -44,7 +44,7 @@ def slots_for(name, shape, axis, dtype="float32", flipped=(), options=True):
 
     def operand(key):
         record = op.records[key]
-        kind = {"index": "int64", "int32": "int32", "bool": bool}.get(record.dtype, "float32")
+        kind = {"index": "int64", "bool": bool}.get(record.dtype, "float32")
         if record.extent == "entry":
             return wide(key, bool if kind is bool else DTYPES[dtype])
         if record.extent in ("flag", "one"):
@@ -64,6 +64,8 @@ def slots_for(name, shape, axis, dtype="float32", flipped=(), options=True):
     slots = {key: operand(key) for key in ("x", *["temperature", "where"] * options, *keys)}
     if "labels" in op.operands and name.startswith("loss"):  # It takes one kind of target.
         slots |= {"labels": operand("labels"), "targets": None, "target_stats": None}
+    if name != "filter":  # With no bound on top_k, a long row takes the histogram's kernels.
+        slots.pop("top_k_bound", None)
     for key in op.results if options else op.default:
         result = op.results[key]
         kind = {"float": "float32", "index": "int64", "bool": bool}.get(result.dtype, DTYPES[dtype])

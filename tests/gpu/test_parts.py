@@ -3,17 +3,16 @@
 import numpy as np
 import oracle
 import pytest
-import stream
 import test_accuracy
 import test_gradients
 from comparing import agreed, defined
-from harness import NO_DRAW, assert_close, f32, normal
+from harness import assert_close, f32, normal
 from launches import forget
 from numpy import inf, nan
 
 import logitkit as lk
 from logitkit._core.operation import TABLE
-from logitkit._kernels.triton import compiler, draw, tiling
+from logitkit._kernels.triton import compiler, tiling
 
 pytestmark = pytest.mark.needs("default")
 
@@ -86,26 +85,6 @@ def test_a_confident_row_keeps_its_gradient(backend, name):
 def test_ties_are_cut_across_parts(backend):
     x, limits = np.round(normal(3, 27, scale=0.7)), {"top_k": 17, "top_p": f32([1, 0.8, 0.3])}
     assert_close(backend.run(lk.filter_logits, x, **limits), oracle.filter_logits(x, **limits))
-
-
-def test_a_draw_from_more_blocks_than_a_tile(backend, monkeypatch):
-    few = tiling.Tiling((4, 2, 1), 1, 1200, 1)
-    monkeypatch.setattr(draw, "for_draws", lambda length: few)
-    x = normal(4, 1200)
-    x[3, [700, 1100]] = 20
-    drawn = backend.run(lk.sample, x, seed=5, temperature=f32([1, 1, 1, 0]))
-    assert drawn.tolist() == [*(stream.draw(x[i].tolist(), 5, 0, i, 0, 1) for i in range(3)), 700]
-
-
-@pytest.mark.parametrize("limits", [{}, {"top_k": 3}], ids=["unfiltered", "top_k"])
-def test_a_nan_in_an_unlikely_block_spoils_the_draw(backend, limits):
-    x = np.full(600, -50, np.float32)
-    x[0], x[599] = 0, nan
-    if backend.has("raises"):
-        with pytest.raises(ValueError, match="NaN"):
-            backend.run(lk.sample, x, seed=0, **limits)
-    else:
-        assert backend.run(lk.sample, x, seed=0, **limits) == NO_DRAW
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

@@ -35,7 +35,12 @@ KERNELS = {
     "epilogue": "epilogue",
     "epilogue_grad": "epilogue",
     "bias_grad": "epilogue",
-    "keep_mask": "draw",
+    "keep_mask": "filters",
+    "filter": "filters",
+    "filter_grad": "filters",
+    "top_k": "top_k",
+    "penalise": "penalties",
+    "penalise_grad": "penalties",
     "draw": "draw",
 }
 """Each kernel's name, and the module that has its `launch_<name>`: see `recorder.py`."""
