@@ -60,7 +60,8 @@ class AllowedDraws(Close):
     def __init__(self, logits, shape, options):
         super().__init__(0)
         corner = _corner(shape)
-        options = {k: options[k] for k in options.keys() - {"seed", "step", "num_samples"}}
+        of_draws = {"seed", "step", "num_samples", "return_log_prob"}
+        options = {k: options[k] for k in options.keys() - of_draws}
         if "where" in options:
             options["where"] = to_host(options["where"][corner]) > 0
         self.rows = tuple(part for n, part in enumerate(corner) if n != shape.axis % len(corner))
@@ -74,7 +75,7 @@ class AllowedDraws(Close):
         self.allowed = np.moveaxis(allowed, shape.axis, -1)
 
     def digest(self, results):
-        draws = to_host(results).astype(int).reshape(*self.batch, -1)[self.rows]
+        draws = to_host(as_tuple(results)[0]).astype(int).reshape(*self.batch, -1)[self.rows]
         if draws.min() < 0 or not np.take_along_axis(self.allowed, draws, -1).all():
             raise ValueError("it drew an entry that the filters cut")
         return [np.array(draws.shape, float)]

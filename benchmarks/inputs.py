@@ -112,6 +112,7 @@ PROBABILITIES = Input(_probabilities, narrow=True)
 PREDICTIONS = Input(lambda s: _probabilities(s, seed=0), narrow=True)  # Ranked as LOGITS are.
 BITS = Input(lambda s: (normal(s.dims, seed=4) > 0).astype(np.float32), narrow=True)
 HISTORY = Input(_history)
+PROMPT = Input(lambda s: s.classes - 1 - _history(s))
 PADDED_HISTORY = Input(lambda s: _history(s, padded=True))
 
 MASK = Input(_mask)

@@ -62,6 +62,7 @@ NAMED = {
     "segmentation": "8x21x128x128@1",
     "foreground": "8x2x256x256@1",
     "columns": "50257x128@0",
+    "router": "4096x8",
     "row": f"1x{VOCABULARY}",
     "large": "256x50257",
     "huge": f"1024x{VOCABULARY}",

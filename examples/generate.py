@@ -28,18 +28,18 @@ PENALTIES = {"repetition": [1.3, 1.0, 1.1, 1.0], "frequency": [0.0, 0.5, 0.0, 0.
 def generate(model, batch, xp):
     """Return the new tokens and their log-probabilities, and the top three at the first step."""
     ids, mask = batch.input_ids, batch.attention_mask
+    prompt = ids.masked_fill(mask == 0, -100).numpy()
     tokens, log_probs = [], []
     for step in range(NEW_TOKENS):
         positions = (mask.cumsum(-1) - 1).clamp(min=0)
         output = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=1)
         logits = xp.asarray(output.logits[:, -1].numpy())
 
-        history = ids.masked_fill(mask == 0, -100).numpy()
-        logits = lk.apply_penalties(logits, history, **PENALTIES)
+        generated = ids[:, prompt.shape[1] :].numpy()
+        logits = lk.apply_penalties(logits, generated, prompt=prompt, **PENALTIES)
         if step == 0:
             top = lk.top_log_probs(logits, 3)
-        drawn = lk.sample(logits, **SETTINGS, seed=SEEDS, step=step)
-        log_prob = lk.log_prob(lk.filter_logits(logits, **SETTINGS), drawn)
+        drawn, log_prob = lk.sample(logits, **SETTINGS, seed=SEEDS, step=step, return_log_prob=True)
 
         tokens.append(drawn.tolist())
         log_probs.append(log_prob.tolist())

@@ -67,7 +67,7 @@ class NumPyStyle(Plain):
 
     def sample(
         self, x, axis=-1, temperature=None, top_k=None, where=None, seed=None, step=0,
-        num_samples=None, **filters,
+        num_samples=None, return_log_prob=False, **filters,
     ):  # fmt: skip
         if temperature == 0:
             return x.argmax(axis)
@@ -76,18 +76,24 @@ class NumPyStyle(Plain):
             x, order = self.top_k(x, top_k)
         x = self.filter_logits(x, temperature=temperature, **filters)
         draws = self.draw(x, seed, step, num_samples or 1)
+        log_probs = self.pick(self.log_softmax(x), draws)[..., 0] if return_log_prob else None
         if top_k:
             draws = self.pick(order, draws)
-        return draws if num_samples else draws[..., 0]
+        draws = draws if num_samples else draws[..., 0]
+        return (draws, log_probs) if return_log_prob else draws
 
     def top_log_probs(self, x, k, axis=-1, temperature=None, where=None):
         log_p = self.xp.moveaxis(self.log_softmax(x, axis, temperature, where), axis, -1)
         return tuple(self.xp.moveaxis(part, -1, axis) for part in self.top_k(log_p, k))
 
     def apply_penalties(
-        self, x, tokens, axis=-1, repetition=1.0, presence=0.0, frequency=0.0, ignore_index=None
-    ):
+        self, x, tokens, axis=-1, repetition=1.0, presence=0.0, frequency=0.0, ignore_index=None,
+        prompt=None,
+    ):  # fmt: skip
         xp = self.xp
+        if prompt is not None:
+            x = self.apply_penalties(x, xp.concatenate([prompt, tokens], axis), axis, repetition)
+            return self.apply_penalties(x, tokens, axis, 1.0, presence, frequency)
         x, tokens = xp.moveaxis(x, axis, -1), xp.moveaxis(tokens, axis, -1)
         if ignore_index is not None:
             tokens = xp.where(tokens == ignore_index, tokens[..., :1], tokens)

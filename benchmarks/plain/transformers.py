@@ -16,21 +16,30 @@ class Processors(Functional):
     def filter_logits(self, x, axis=-1, where=None, **filters):
         return _unflatten(_warp(_rows(self.prepare(x, None, where), axis), **filters), x, axis)
 
-    def sample(self, x, axis=-1, where=None, seed=None, step=0, num_samples=None, **filters):
+    def sample(
+        self, x, axis=-1, where=None, seed=None, step=0, num_samples=None, return_log_prob=False,
+        **filters,
+    ):  # fmt: skip
         if filters.get("temperature") == 0:
             return x.argmax(axis)
         scores = _warp(_rows(self.prepare(x, None, where), axis), **filters)
         draws = torch.multinomial(scores.softmax(-1), num_samples or 1, replacement=True)
+        log_probs = scores.log_softmax(-1).gather(-1, draws) if return_log_prob else None
         draws = draws.view(*x.movedim(axis, -1).shape[:-1], -1)
-        return draws if num_samples else draws[..., 0]
+        draws = draws if num_samples else draws[..., 0]
+        return (draws, log_probs.view(draws.shape)) if return_log_prob else draws
 
     def apply_penalties(
-        self, x, tokens, axis=-1, repetition=1.0, presence=0.0, frequency=0.0, ignore_index=None
-    ):
+        self, x, tokens, axis=-1, repetition=1.0, presence=0.0, frequency=0.0, ignore_index=None,
+        prompt=None,
+    ):  # fmt: skip
         tokens = tokens.movedim(axis, -1).reshape(-1, tokens.shape[axis])
         if ignore_index is not None:
             tokens = torch.where(tokens == ignore_index, tokens[:, :1], tokens)
-        scores = RepetitionPenaltyLogitsProcessor(repetition)(tokens, _rows(x, axis))
+        seen = tokens
+        if prompt is not None:
+            seen = torch.cat([prompt.movedim(axis, -1).reshape(len(tokens), -1), tokens], 1)
+        scores = RepetitionPenaltyLogitsProcessor(repetition)(seen, _rows(x, axis))
         if presence:
             scores.scatter_(1, tokens, scores.gather(1, tokens) - presence)
         if frequency:
