@@ -32,7 +32,7 @@ def measure(name, dtype, arguments):
     device = arguments.device
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).train()
     if arguments.checkpointing:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     # At a rate of 0, every step sees the same weights and must give the same answer.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     torch.manual_seed(0)

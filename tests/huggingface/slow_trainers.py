@@ -12,13 +12,15 @@ from test_trainer import BATCH, SETTINGS, fresh_accelerate, train, trainer_of  #
 from logitkit.transformers import patch
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-def test_compiling_through_inductor_with_no_graph_break(bf16, tmp_path):
+@pytest.mark.parametrize(("bf16", "checkpointing"), [(False, False), (True, False), (True, True)])
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it after a graph break.
+def test_compiling_through_inductor(bf16, checkpointing, tmp_path):
     torch.compiler.reset()
-    changes = {"bf16": bf16, "activation_checkpointing": bf16}
+    changes = {"bf16": bf16, "activation_checkpointing": checkpointing}
     expected, _ = train(trainer_of(tiny.model("gemma2"), tmp_path, **changes))
     trainer = trainer_of(patch(tiny.model("gemma2")), tmp_path, torch_compile=True, **changes)
-    trainer.accelerator.state.dynamo_plugin.fullgraph = True
+    # A checkpointed layer breaks the graph by itself, in the `kernels` package.
+    trainer.accelerator.state.dynamo_plugin.fullgraph = not checkpointing
     found, gave_logits = train(trainer)
     assert hasattr(trainer.model_wrapped, "_orig_mod")
     assert not gave_logits
@@ -30,7 +32,10 @@ def test_trl_trains_a_patched_model_with_its_own_chunked_head(tmp_path):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="<pad>", eos_token="<eos>"
     )
-    data = datasets.Dataset.from_dict({name: value.tolist() for name, value in BATCH.items()})
+    table = datasets.table.InMemoryTable.from_pydict({k: v.tolist() for k, v in BATCH.items()})
+    data = datasets.Dataset(
+        table, fingerprint="tiny"
+    )  # datasets 5.2 cannot hash pyarrow 27's types
 
     def run(model):
         settings = trl.SFTConfig(tmp_path, bf16=False, **SETTINGS)

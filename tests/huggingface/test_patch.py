@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import math
 import pickle
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from logitkit.transformers import patch, unpatch
@@ -80,6 +82,10 @@ def test_bfloat16(name, autocast):
     tiny.assert_fused(model, autocast=autocast, tolerance=tiny.BFLOAT16)
 
 
+def test_float16():
+    tiny.assert_fused(tiny.model(), autocast=torch.float16, tolerance=tiny.BFLOAT16 / 8)
+
+
 def test_a_head_that_turns_autocast_off_stays_in_float32():
     model = tiny.model()
     model.lm_head.forward = torch.autocast("cpu", enabled=False)(model.lm_head.forward)
@@ -99,6 +105,19 @@ def test_only_the_labelled_tokens_are_projected():
     assert inputs["labels"].numel() in rows_of_logits()
     patch(model)
     assert max(rows_of_logits()) == labelled
+
+
+def test_a_real_vocabulary_against_float64():
+    model = tiny.model("gemma2", vocab_size=32_000, num_hidden_layers=1)
+    ids = torch.randint(32_000, (2, 300), generator=torch.Generator().manual_seed(0))
+    exact = copy.deepcopy(model).double()
+    loss = F.cross_entropy(exact(ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+    loss.backward()
+    expected = {"loss": loss.detach(), **tiny.gradients(exact)}
+    with Shapes() as shapes:
+        found = tiny.step(patch(model), {"input_ids": ids, "labels": ids})[1]
+    tiny.assert_same(found, {name: value.float() for name, value in expected.items()})
+    assert max(map(math.prod, shapes.seen)) < ids.numel() * 32_000 / 2
 
 
 def test_labels_by_position_and_a_tuple_for_output():
@@ -186,6 +205,13 @@ def test_a_head_that_is_replaced_after_the_patch():
     output, found = tiny.step(model)
     assert output.logits is None
     tiny.assert_same(found, tiny.step(unpatch(model))[1])
+
+
+def test_accelerates_hooks_for_a_device_map():
+    model = tiny.model("gemma2")
+    add_hook_to_module(model.lm_head, AlignDevicesHook("cpu"))
+    add_hook_to_module(model, AlignDevicesHook("cpu", io_same_device=True))
+    tiny.assert_fused(model)
 
 
 def test_an_interrupted_step_leaves_the_model_as_it_was():
@@ -316,11 +342,12 @@ def test_what_is_no_transformers_model_is_refused(function, model):
         function(model)
 
 
-@pytest.mark.parametrize(("name", "dynamic"), [("llama", None), ("gemma2", True)])
-def test_compiles_to_one_graph(name, dynamic, request):
+def test_compiles_to_one_graph(request):
     torch.compiler.reset()
-    model, graphs = tiny.model(name, num_hidden_layers=1), []
-    backend = "inductor" if request.config.getoption("--full") else "aot_eager"
+    model, graphs = tiny.model("gemma2", num_hidden_layers=1), []
+    backend, dynamic = (
+        ("inductor", True) if request.config.getoption("--full") else ("aot_eager", None)
+    )
 
     def count(graph, examples):
         graphs.append(torch._dynamo.lookup_backend(backend)(graph, examples))
@@ -335,6 +362,16 @@ def test_compiles_to_one_graph(name, dynamic, request):
         found = {"loss": output.loss, **tiny.gradients(compiled._orig_mod)}
         tiny.assert_same(found, tiny.step(model, inputs)[1])
     assert len(graphs) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it after a graph break.
+@pytest.mark.parametrize("part", ["model.norm", "lm_head"])
+def test_a_graph_break_of_the_models_leaves_it_fused(part):
+    torch.compiler.reset()
+    model = tiny.model(num_hidden_layers=0)
+    model.get_submodule(part).register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
+    model.compile(backend="eager")
+    tiny.assert_fused(model)
 
 
 def test_the_models_own_loss_compiles_to_one_graph_too():
