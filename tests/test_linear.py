@@ -113,6 +113,29 @@ def test_gradients_of_weights_by_token(backend, reduction):
 
 
 @pytest.mark.needs("grad")
+def test_a_sample_weight_of_0_has_its_gradient_where_the_loss_is_finite(backend):
+    hidden, weights = HIDDEN.copy(), f32([[0, 0, 1, 2], [1, 0, 1, 1]])
+    hidden[0, 1] = np.nan
+
+    def ours(weight, weights):
+        options = {"sample_weight": weights, "reduction": "sum"}
+        return chunked(backend.asarray(hidden), weight, BIAS, **options)
+
+    of_weight, of_weights = backend.grad(ours, WEIGHT, weights)
+    losses = exact(HIDDEN, WEIGHT, BIAS, reduction="none")
+    assert_close(of_weights, np.where(np.isnan(hidden[..., 0]), 0, losses))
+    options = {"sample_weight": weights, "reduction": "sum"}
+    (right,) = oracle.grad(lambda w: exact(HIDDEN, w, BIAS, **options), WEIGHT)
+    assert_close(of_weight, right, atol=1e-6 * np.abs(right).max())
+
+
+def test_scaling_the_class_weights_leaves_the_z_loss_alone(backend):
+    options = {"class_weight": [0.01, 0.01], "z_loss": 1e-4}
+    loss = backend.run(lk.linear_cross_entropy, f32([[10]]), f32([[1], [1]]), [0], **options)
+    assert_close(loss, np.log(2) + 1e-4 * (10 + np.log(2)) ** 2)
+
+
+@pytest.mark.needs("grad")
 @dtypes("float16")
 def test_a_loss_scale_saves_small_float16_gradients(backend, dtype):
     def loss(bias):
@@ -146,12 +169,22 @@ def test_a_chunk_of_ignored_tokens(backend):
 
 
 @pytest.mark.needs("torch")
-def test_a_retained_graph_gives_its_gradient_again(backend):
-    hidden = backend.asarray(HIDDEN).requires_grad_()
-    loss, right = chunked(hidden, WEIGHT, BIAS), oracle.grad(exact, HIDDEN, WEIGHT, BIAS)[0]
+@pytest.mark.parametrize("reduction", ["mean", "none"], ids=["precomputed", "kept"])
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_a_retained_graph_gives_its_gradient_again(backend, reduction, cap):
+    layer = [backend.asarray(array).requires_grad_() for array in (HIDDEN, WEIGHT)]
+    loss = lk.linear_cross_entropy(*layer, TARGETS, softcap=cap, reduction=reduction).sum()
+    right = oracle.grad(
+        lambda *layer: oracle.cross_entropy(
+            oracle.head(*layer, softcap=cap), TARGETS, reduction=reduction
+        ),
+        HIDDEN,
+        WEIGHT,
+    )
     for scale in (3, 0.5):
-        (found,) = backend.xp.autograd.grad(scale * loss, hidden, retain_graph=True)
-        assert_close(backend.to_numpy(found), scale * right, atol=1e-6)
+        found = backend.xp.autograd.grad(scale * loss, layer, retain_graph=True)
+        for ours, expected in zip(found, right, strict=True):
+            assert_close(backend.to_numpy(ours), scale * expected, atol=5e-6)
 
 
 @pytest.mark.needs("torch")

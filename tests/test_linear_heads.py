@@ -11,7 +11,7 @@ from numpy import inf, nan
 
 import logitkit as lk
 
-# With fewer tokens than classes, a trained weight's gradient is taken by blocks of classes.
+# With a `chunk_size` and fewer tokens than classes, logits are recomputed by blocks of classes.
 HIDDEN, WEIGHT = normal(5, 3, scale=1), normal(7, 3, scale=1, seed=1)
 BIAS = np.where(np.arange(7) == 5, -inf, normal(7, scale=1, seed=2))
 Q_HIDDEN, Q_WEIGHT = normal(5, 2, scale=1, seed=3), normal(7, 2, scale=1, seed=4)

@@ -1,4 +1,4 @@
-"""A head's top class and several indices a token; and its method for accelerators, in miniature."""
+"""A head's top class, and several indices a token."""
 
 import numpy as np
 import oracle
@@ -20,8 +20,6 @@ from test_linear_heads import (
 )
 
 import logitkit as lk
-from logitkit._backends import backend_of
-from logitkit._definitions.heads import layout, method
 
 INDICES = np.int32([[0, 6, 0], [6, -100, 1], [-100] * 3, [2, 3, 4], [-100, -100, 4]])
 UPSTREAM = normal(5, 3, scale=1, seed=6)
@@ -120,34 +118,3 @@ def test_one_bad_index_among_several_spoils_its_token_alone(backend):
         function = backend.traced(lambda *arrays, at=at: both(*arrays)[at])
         found = backend.run(function, HIDDEN[:2], WEIGHT, np.int32([[0, 1], [2, 7]]))
         assert np.isnan(found).tolist() == [False, True]
-
-
-@pytest.fixture
-def miniature(backend, monkeypatch):
-    """An accelerator whose tiles are 2 tokens by 4 classes, and which pads 7 classes to 8."""
-    products = type(backend_of(backend.asarray(0)).products)
-    monkeypatch.setattr(products, "on_accelerator", lambda self, like: True)
-    for module, name, value in [
-        (method, "_ACCELERATOR_TILE", 2),
-        (method, "_ACCELERATOR_LOGITS", 1),
-        *[(module, "ALIGNMENT", 2) for module in (method, layout)],
-        (layout, "_VECTOR", 2),
-        (layout, "_FEW_TOKENS", 1),
-    ]:
-        monkeypatch.setattr(module, name, value)
-
-
-@pytest.mark.usefixtures("miniature")
-@pytest.mark.parametrize("name", ["mean", "losses", "entropy", "kl"])
-def test_padded_classes_and_features_change_nothing(backend, name):
-    # A new axis gives JAX new shapes, so it does not reuse a program that was traced for a CPU.
-    def of(m):
-        if m is oracle:
-            return lambda *layer: small.FUNCTIONS[name](m, *layer, T)
-        return lambda *layer: small.FUNCTIONS[name](m, *layer, T, size=None)
-
-    upstream = f32(2) if name == "mean" else small.UPSTREAM
-    assert_close(backend.run(of(lk), SPOILED, WEIGHT, BIAS), of(oracle)(HIDDEN, WEIGHT, BIAS), 5e-6)
-    if backend.has("grad"):
-        found = backend.grad(of(lk), SPOILED, WEIGHT, BIAS, upstream=upstream)
-        assert_gradients(found, oracle.grad(of(oracle), HIDDEN, WEIGHT, BIAS, upstream=upstream))

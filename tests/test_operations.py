@@ -90,6 +90,14 @@ SMOOTH = {
     "penalties": lambda x, t, a: lk.apply_penalties(
         x, a["tokens"][:, :4], prompt=a["tokens"], repetition=a["t"]
     ),
+    "head": lambda x, t, a: lk.linear_log_prob(
+        x,
+        np.eye(x.shape[1], dtype="float32"),
+        a["labels"],
+        bias=x[0, :],
+        logit_scale=0.5,
+        softcap=20.0,
+    ),
     "kl_from_a_prior": lambda x, t, a: lk.kl_divergence(x[:1, :], x),
 }
 SELECTING = {

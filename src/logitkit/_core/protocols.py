@@ -194,6 +194,9 @@ class Products(Protocol):
     ) -> tuple[Arrays, Arrays]:
         """`scan`, from sums of 0. A device takes its own n tokens in slices of `size_for(n)`."""
 
+    def columns(self, matrix: Array, start: int, count: int) -> Array:
+        """A slice whose `start` was carried through `scan`, and so may be traced."""
+
     def checkpointed(self, step: Step, weights: list[Array]) -> Step:
         """`step`, which is run again in the backward pass if autograd would keep its logits."""
 

@@ -37,6 +37,9 @@ class GenericProducts:
             return step(sums, arrays)  # A saved program has no loop of unknown length.
         return self.backend.scan(step, sums, arrays, size_for(length))
 
+    def columns(self, matrix: Array, start: int, count: int) -> Array:
+        return matrix[:, start : start + count]
+
     def checkpointed(self, step: Step, weights: list[Array]) -> Step:
         return step
 

@@ -54,6 +54,9 @@ class JaxProducts(GenericProducts):
         joined = {name: a.reshape(length, a.shape[2]) for name, a in joined.items()}
         return {name: total.sum(0) for name, total in sums.items()}, joined
 
+    def columns(self, matrix: Any, start: int, count: int) -> Array:
+        return jax.lax.dynamic_slice_in_dim(matrix, start, count, 1)
+
     def projector(self) -> Callable[[Any, Any], Any]:
         # Not `@ weight.T`: XLA would keep a transposed copy of the weight.
         return lambda hidden, weight: self._product(hidden, weight, 1, 1, hidden.dtype)

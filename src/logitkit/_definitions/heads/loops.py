@@ -121,27 +121,28 @@ def _by_classes(
 
     Kept logits are never overwritten, since autograd may run this again.
     """
-    xp, products, kept = backend.xp, backend.products, P_HEAD.logits in operands
-    projectors, names = [products.projector() for _ in ops.heads], [h.logits for h in ops.heads]
-    operands, labels = _without_skipped(ops, backend, operands), operands["labels"]
-    per_class = {name: operands[name] for name in PER_CLASS if operands.get(name) is not None}
-    per_class["indices"] = backend.arange(operands["classes"], labels.dtype, labels)
-    per_class.update({name: xp.permute_dims(operands[name], (1, 0)) for name in names if kept})
+    products, kept = backend.products, P_HEAD.logits in operands
+    projectors = [products.projector() for _ in ops.heads]
+    operands = _without_skipped(ops, backend, operands)
 
-    def step(sums: Arrays, block: Arrays) -> tuple[Arrays, Arrays]:
-        tile = {**operands, **block, "first_class": block["indices"][:1, None]}
+    def step(carry: tuple[Arrays, int], block: Arrays) -> tuple[tuple[Arrays, int], Arrays]:
+        (sums, start), count = carry, block[P_HEAD.weight].shape[0]
+        tile = {**operands, **block, "first_class": start}
         if kept:
-            tile.update({name: xp.permute_dims(block[name], (1, 0)) for name in names})
+            for head in ops.heads:
+                tile[head.logits] = products.columns(operands[head.logits], start, count)
         else:
             for at, (name, z) in enumerate(_project(ops, backend, tile, projectors).items()):
-                maximum = tile["maxima"][:, 2 * at : 2 * at + 2]
-                tile[name] = _with_maximum(backend, z, maximum, tile["first_class"])
+                tile[name] = _with_maximum(
+                    backend, z, tile["maxima"][:, 2 * at : 2 * at + 2], start
+                )
         rows = _rows(backend, tile)
         results = _back_project(ops, rows, tile, requires_grad, sums, overwrite=not kept)
-        return {name: results.pop(name) for name in sums}, results
+        return ({name: results.pop(name) for name in sums}, start + count), results
 
+    per_class = {name: operands[name] for name in PER_CLASS if operands.get(name) is not None}
     sums = _zeros(backend, operands, [name for name in requires_grad if name not in PER_CLASS])
-    sums, joined = backend.scan(step, sums, per_class, size)
+    (sums, _), joined = backend.scan(step, (sums, 0), per_class, size)
     return {**sums, **joined}
 
 
@@ -201,14 +202,14 @@ def _maxima(ops: HeadOps, rows: Rows, tile: Operands) -> Array:
     return pack(rows, *[cast(backend, c, backend.dtypes.compute(rows.x.dtype)) for c in columns])
 
 
-def _with_maximum(backend: Backend, logits: Array, maximum: Array, first_class: Array) -> Array:
+def _with_maximum(backend: Backend, logits: Array, maximum: Array, first_class: int) -> Array:
     """Give a block of recomputed logits exactly the maximum that the forward pass saw.
 
     A product of another shape rounds differently, and (logit - maximum) / temperature magnifies
     that last bit without bound. So the top entry is raised to +inf, and all are cut to the maximum.
     """
     xp, value = backend.xp, cast(backend, maximum[:, 1:], logits.dtype)
-    index = cast(backend, maximum[:, :1], first_class.dtype) - first_class
+    index = cast(backend, maximum[:, :1], backend.dtypes.index(logits)) - first_class
     inside = (index >= 0) & (index < logits.shape[1]) & xp.isfinite(value)
     lift = xp.where(inside, inf, xp.zeros_like(value))
     return xp.minimum(backend.reduce.add_at(logits, xp.where(inside, index, 0), lift, 1), value)

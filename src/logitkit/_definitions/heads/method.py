@@ -67,7 +67,7 @@ def choose_method(
         # A block of the logits' gradient and of the weight's must fit beside those that are kept.
         room = 2 * chunk_size + 6 * features // size - (features if padded else 0)
         whole = whole_rows or backend.is_split(x)
-        block = classes if whole else classes // 8 + _ACCELERATOR_TILE
+        block = classes if whole else min(classes, classes // 7 + 2 * _ACCELERATOR_TILE)  # At most.
         most_kept = max((room + features) * classes // (classes + block) - features, chunk_size)
     keep = bool(tokens <= most_kept)
     # The weight's gradient is summed in float32, and then scaled into a second array.
