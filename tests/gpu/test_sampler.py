@@ -1,6 +1,6 @@
 """The kernels for long rows against the CPU's, on each way that they find a cut.
 
-The interpreter is slow, so only `--full` runs thousands of rows, and those of a real model.
+The interpreter is slow, so only `--full` runs thousands of rows.
 """
 
 import ml_dtypes
@@ -56,7 +56,7 @@ MIXED = [
     ("equal", 2, 700, 0.3, 0),
     ("few_live", 1, 300, 0.99, 0),
     ("bfloat16", 1.5, 2000, 1, 0),
-    ("on_edges", 1, -1, 0.7, 0),
+    ("power_law", 1, -1, 0.7, 0),
     ("ascending", 1, 0, 1, 0.2),
     ("bfloat16", 0, 0, 0.5, 0),
 ]
@@ -73,6 +73,16 @@ def mixed_batch():
 def test_each_row_has_its_own_settings(backend, check):
     x, options = mixed_batch()
     check(backend, x, **options, where=np.arange(LENGTH) % 50 != 7)
+
+
+def test_a_cut_on_either_side_of_the_edge_of_a_bin(backend):
+    x = row("on_edges", LENGTH, np.random.default_rng(2))
+    count, masses = np.count_nonzero(x > -1), np.exp(x.astype(float))
+    share = masses[x > -0.5].sum() / masses[x > -1].sum()
+    top_k, top_p = np.int32([count, count + 1, count, count]), [1, 1, share - 1e-5, share + 1e-5]
+    kept = backend.run(lk.filter_logits, np.stack([x] * 4), top_k=top_k, top_p=f32(top_p)) > -inf
+    sizes = np.array([count, count + 1, *(np.count_nonzero(x > -0.5) + np.arange(2))])
+    np.testing.assert_array_equal(kept, np.argsort(np.argsort(-x, stable=True)) < sizes[:, None])
 
 
 @pytest.mark.needs("cpu")

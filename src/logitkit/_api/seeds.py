@@ -24,6 +24,8 @@ def with_fresh_seed(function: F) -> F:
 
     @functools.wraps(function)
     def call(logits: Any, *args: Any, seed: Any = None, **kwargs: Any) -> Any:
+        if seed is None and type(logits) is np.ndarray and _is_0(kwargs.get("temperature")):
+            seed = 0  # A greedy draw uses no bits, and no generator must advance.
         owner = None if seed is None or type(seed) is int else backend_of_generator(seed)
         if seed is not None and owner is None:
             return function(logits, *args, seed=seed, **kwargs)
@@ -36,6 +38,10 @@ def with_fresh_seed(function: F) -> F:
             raise
 
     return call  # type: ignore[return-value]
+
+
+def _is_0(value: Any) -> bool:
+    return type(value) in (int, float) and value == 0
 
 
 def _fresh(logits: Any, generator: Any, owner: GenericBackend | None) -> Seed:
