@@ -16,7 +16,8 @@ METHOD = """Shapes are tokens x features x classes. Plain is the framework's pro
 float32, and then its own code. Time and memory are from one run, after a small warm-up. Memory is
 the peak beyond the inputs and their gradients; JAX's is from XLA's analysis. `linear_log_prob` also
 gives the entropy, and KL's teacher is frozen. "ignored" skips 80% of the tokens, and "many" adds
-twenty losses of four tokens before one backward pass."""
+twenty losses of four tokens before one backward pass. On a GPU the weight is trained, the shapes
+are those of four models, and the times are from many runs, as in the grid."""
 FUNCTIONS = {
     "cross_entropy": CASES["linear_cross_entropy"],
     "log_prob": CASES["linear_log_prob:return_entropy"],
@@ -31,6 +32,13 @@ WORKS = {
     "few": (2048, {"bfloat16": [4]}),
     "many": (256, {"float32": [80]}),
 }
+# Tokens, features and classes: GPT-2, Llama 3.2 1B, Gemma 2 2B (with a cap), and Llama 3.1 8B.
+MODELS = [
+    (8192, 768, 50_257),
+    (8192, 2048, 128_256),
+    (4096, 2304, 256_000),
+    (32_768, 4096, 128_256),
+]
 FEW_LABELS = inputs.Input(partial(inputs.labels, ignored=0.8))
 FEW_TOKENS = inputs.Input(lambda shape: FEW_LABELS.make(shape) != inputs.IGNORE)
 CHUNK = 256  # PyTorch's default here is a few tokens a chunk, which rereads the weight far more.
@@ -39,7 +47,8 @@ CHUNK = 256  # PyTorch's default here is a few tokens a chunk, which rereads the
 def add_arguments(parser):
     options.add_filter(parser, "--function", FUNCTIONS)
     options.add_filter(parser, "--work", WORKS)
-    options.add_filter(parser, "--interface", ["torch", "jax"])
+    options.add_filter(parser, "--interface", ["torch", "compile", "jax"], ["torch", "jax"])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options.add_filter(parser, "--dtype", TOLERANCE)
     parser.add_argument("--tokens", nargs="+", type=int, help="instead of each work's own")
     parser.add_argument("--classes", type=int, default=VOCABULARY)
@@ -95,7 +104,7 @@ def contenders(cell, arguments):
 def measure(cell, arguments):
     found, framework, check, answers = Measurements(), cell.framework, cell.check(), {}
     warm_up(cell)
-    if cell.interface == "torch":
+    if cell.interface != "jax":
         small = replace(cell, shape=Shape((16, 512), features=cell.shape.features))
         if not answered(contenders(small, arguments), check, framework, found):
             return found
@@ -119,7 +128,21 @@ def measure(cell, arguments):
     return found
 
 
+def gpu_jobs(arguments):
+    for interface, name, (tokens, features, classes) in itertools.product(
+        arguments.interface, arguments.function, MODELS
+    ):
+        case, shape = FUNCTIONS[name], Shape((tokens, classes), features=features)
+        if classes == 256_000:
+            case = replace(case, options=case.options | {"softcap": 30.0})
+        cell = Cell(case, interface, shape, "bfloat16", gradient=True, device="cuda")
+        yield cell.labels | {"Shape": f"{tokens}x{features}x{classes}"}, partial(cell.measure, 1.0)
+
+
 def jobs(arguments):
+    if arguments.device == "cuda":
+        yield from gpu_jobs(arguments)
+        return
     for interface, work, dtype in itertools.product(
         arguments.interface, arguments.work, arguments.dtype
     ):
