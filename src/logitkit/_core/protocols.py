@@ -203,8 +203,16 @@ class Products(Protocol):
     def projector(self) -> Callable[[Array, Array], Array]:
         """A function for `hidden @ weight.T`. Each call of it may overwrite the last result."""
 
-    def add_product(self, total: Array | None, a: Array, b: Array, axis: int) -> Array:
-        """Sum `a * b` over `axis` of a and the first of b. Add that to `total`, maybe in place."""
+    def add_product(
+        self, total: Array | None, a: Array, b: Array, axis: int, out: Array | None
+    ) -> Array:
+        """Sum `a * b` over `axis` of a and the first of b. Add that to `total`, maybe in place.
+
+        With no `total`, it is written into `out`, which is given only where `may_overwrite`.
+        """
+
+    def may_overwrite(self, *operands: Any) -> bool:
+        """Whether a step on these may write its result into an existing array."""
 
     def scaled(self, array: Array, factor: Array, dtype: DType) -> Array:
         """`array * factor`, rounded to `dtype`."""

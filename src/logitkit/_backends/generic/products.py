@@ -53,7 +53,7 @@ class GenericProducts:
 
         return project
 
-    def add_product(self, total: Array | None, a: Array, b: Array, axis: int) -> Array:
+    def add_product(self, total: Array | None, a: Array, b: Array, axis: int, out: Any) -> Array:
         product = self.backend.xp.tensordot(a, b, axes=((axis,), (0,)))
         return product if total is None else total + cast(self.backend, product, total.dtype)
 
@@ -67,7 +67,6 @@ class GenericProducts:
         return self.backend.evaluate_into(call, with_rows(rows, operands), out)
 
     def may_overwrite(self, *operands: Any) -> bool:
-        """Whether a step on these may write its result into an existing array."""
         return False
 
 

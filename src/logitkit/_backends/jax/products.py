@@ -61,7 +61,7 @@ class JaxProducts(GenericProducts):
         # Not `@ weight.T`: XLA would keep a transposed copy of the weight.
         return lambda hidden, weight: self._product(hidden, weight, 1, 1, hidden.dtype)
 
-    def add_product(self, total: Any, a: Any, b: Any, axis: int) -> Array:
+    def add_product(self, total: Any, a: Any, b: Any, axis: int, out: Any) -> Array:
         if total is None:
             return self._product(a, b, axis, 0, a.dtype)
         return total + self._product(a, b, axis, 0, total.dtype)

@@ -60,13 +60,13 @@ class TorchProducts(GenericProducts):
 
         return project
 
-    def add_product(self, total: Any, a: Any, b: Any, axis: int) -> Array:
+    def add_product(self, total: Any, a: Any, b: Any, axis: int, out: Any) -> Array:
         a = a if axis else a.T
         if not self.may_overwrite(a, b):
             product = (a @ b).to(a.dtype)
             return product if total is None else total + product
         if total is None:
-            return _multiply(a, b, a.new_empty(a.shape[0], b.shape[1]))
+            return _multiply(a, b, a.new_empty(a.shape[0], b.shape[1]) if out is None else out)
         return _multiply(a, b, total, add=True)
 
     def scaled(self, array: Any, factor: Any, dtype: DType) -> Array:

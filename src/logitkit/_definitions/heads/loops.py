@@ -124,6 +124,10 @@ def _by_classes(
     products, kept = backend.products, P_HEAD.logits in operands
     projectors = [products.projector() for _ in ops.heads]
     operands = _without_skipped(ops, backend, operands)
+    # Where it can, a product writes its block of the weight's gradient in place, with no copy.
+    trained = [head.weight for head in ops.heads if head.weight in requires_grad]
+    in_place = products.may_overwrite(*operands.values())
+    written = {grad_of(name): backend.xp.empty_like(operands[name]) for name in trained if in_place}
 
     def step(carry: tuple[Arrays, int], block: Arrays) -> tuple[tuple[Arrays, int], Arrays]:
         (sums, start), count = carry, block[P_HEAD.weight].shape[0]
@@ -138,12 +142,13 @@ def _by_classes(
                 )
         rows = _rows(backend, tile)
         results = _back_project(ops, rows, tile, requires_grad, sums, overwrite=not kept)
-        return ({name: results.pop(name) for name in sums}, start + count), results
+        sums = {name: results.pop(name) for name in sums}
+        return (sums, start + count), {n: r for n, r in results.items() if n not in written}
 
     per_class = {name: operands[name] for name in PER_CLASS if operands.get(name) is not None}
     sums = _zeros(backend, operands, [name for name in requires_grad if name not in PER_CLASS])
-    (sums, _), joined = backend.scan(step, (sums, 0), per_class, size)
-    return {**sums, **joined}
+    (sums, _), joined = backend.scan(step, (sums, 0), {**per_class, **written}, size)
+    return {**sums, **joined, **written}
 
 
 def _project(ops: HeadOps, backend: Backend, tile: Operands, projectors: list[Projector]) -> Arrays:
@@ -181,12 +186,12 @@ def _back_project(
         z, g, factors = tile[head.logits], gradients[head.grad], _factors(head, tile)
         terms = {"grad": g, "extra_grad": gradients.get("extra_" + head.grad)}
         if factors or terms["extra_grad"] is not None:
-            plain, into = Rows(backend, z, 1, None, None), {"grad_x": z if overwrite else g}
-            g = products.apply(EPILOGUE_GRAD, plain, (), into, **terms, **factors)["grad_x"]
+            plain, over = Rows(backend, z, 1, None, None), {"grad_x": z if overwrite else g}
+            g = products.apply(EPILOGUE_GRAD, plain, (), over, **terms, **factors)["grad_x"]
         for name, other, axis in ((head.hidden, head.weight, 1), (head.weight, head.hidden, 0)):
             if name in requires_grad:
-                total = sums.get(grad_of(name))
-                found[grad_of(name)] = products.add_product(total, g, tile[other], axis)
+                total, into = sums.get(grad_of(name)), tile.get(grad_of(name))
+                found[grad_of(name)] = products.add_product(total, g, tile[other], axis, into)
         if head.bias in requires_grad:
             total = backend.apply(BIAS_GRAD, Rows(backend, g, 0, None, None))["total"]
             add(grad_of(head.bias), total[0, :])
