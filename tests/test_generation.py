@@ -73,6 +73,13 @@ def test_the_gradient_of_repetition_beside_the_extreme_floats(backend, tokens):
     assert_close(grad_repetition, -2 / 0.5**2 - 1)
 
 
+@pytest.mark.needs("grad")
+def test_no_penalty_scales_the_gradient_of_an_infinite_logit(backend):
+    x = f32([inf, -inf, 1, -1])
+    (gradient,) = backend.grad(lambda x: lk.apply_penalties(x, [0, 1, 2, 3], repetition=2.0), x)
+    assert_close(gradient, [1, 1, 0.5, 2])
+
+
 def test_one_prompt_serves_every_row_before_the_first_token(backend):
     found = backend.run(
         lk.apply_penalties, X, TOKENS[:, :0], prompt=PROMPT[:1], **SETTINGS["numbers"]

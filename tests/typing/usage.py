@@ -31,6 +31,7 @@ def arrays(x: NDArray[np.float32]) -> None:
 def tensors(x: torch.Tensor) -> None:
     assert_type(lk.cross_entropy(x, x, sample_weight=x), torch.Tensor)
     assert_type(lk.sample(x), torch.Tensor)
+    assert_type(lk.sample(x, return_log_prob=True), tuple[torch.Tensor, torch.Tensor])
     assert_type(lk.linear_log_prob(x, x, x), torch.Tensor)
     pair = lk.linear_log_prob(x, x, x, return_entropy=True)
     assert_type(pair, tuple[torch.Tensor, torch.Tensor])

@@ -179,6 +179,7 @@ def prepare_long_rows(recorder: Recorder, axis: int, slots: Slots, lists: bool) 
         keys = bound * BLOCK.value
     elif lists and length > LISTED_WHOLE:
         copies = min(triton.next_power_of_2(-(-parts // 8)), 8)
+        keys = length if "top_k" in slots or "top_p" in slots else 1  # min-p lists nothing.
     work = allocate_work(recorder, x, axis, keys, copies)
     start_summaries(recorder, axis, row_operands(slots), work, lists, copies)
     if copies:
