@@ -43,7 +43,7 @@ tests() {
     suite jax-cuda 6 "${shared[@]}" --backend=jax-cuda &
     {
         suite card 3 tests/gpu/test_card.py "${gpus[@]}" -rPfE
-        suite card 2 tests/gpu/test_parts.py --backend=cupy --backend=torch-cuda
+        suite card 2 tests/gpu/test_{parts,sampler}.py --backend=cupy --backend=torch-cuda
     } &
     {
         step check -m logitkit check --full

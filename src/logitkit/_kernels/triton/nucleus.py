@@ -121,7 +121,8 @@ def _add_to_bins(
 @triton.jit
 def _joined(copies: Values, SHAPE: tl.constexpr) -> Values:
     total = tl.load(copies + tl.arange(0, BINS))
-    for copy in tl.static_range(1, SHAPE.copies):
+    count: tl.constexpr = SHAPE.copies
+    for copy in tl.static_range(1, count):
         total += tl.load(copies + copy * BINS + tl.arange(0, BINS))
     return total
 
