@@ -8,6 +8,7 @@ nav:
   - Sampling: sampling.md
   - Generation: generation.md
   - Training language models: training.md
+  - Transformers: transformers.md
   - Classifiers: classifiers.md
   - Attention, segmentation and routers: recipes.md
   - From PyTorch: pytorch.md

@@ -36,6 +36,16 @@ def test_adapters(name, adapter, before):
     tiny.assert_same(found, tiny.step(wrap(plain, **options))[1])
 
 
+def test_a_saved_module_that_holds_the_output_layer():
+    options = {"target_modules": ["query"], "modules_to_save": ["lm_head"]}
+    plain, model = (tiny.model("roberta", tie_word_embeddings=False) for _ in range(2))
+    plain, model = wrap(plain, **options), wrap(patch(model), **options)
+    output, found = tiny.step(model)
+    assert output.logits is None
+    tiny.assert_same(found, tiny.step(plain)[1])
+    assert model.state_dict().keys() == plain.state_dict().keys()
+
+
 def test_two_adapters_with_biases_on_the_head():
     model = wrap(tiny.model("phi"), target_modules=["lm_head"], lora_bias=True)
     model.add_adapter("second", model.peft_config["default"])

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._head import LinearHead
 from ._internals import in_autograd_function, pytree
+from ._rules import CASTS, RULES
 
 Function = Callable[..., Any]
 
@@ -38,7 +39,7 @@ class Deferral:
         self.built_for: str | None = None  # the first operation that needed real logits
 
     def can_defer(self) -> bool:
-        # Real logits may have been changed in place, and a deferred step forgets `no_grad`.
+        # Once built, the logits may change in place. And a step does not record `no_grad`.
         return self.built_for is None and torch.is_grad_enabled() == self.grad_enabled
 
     def linear(self, input: Any, weight: Any, bias: Any = None) -> Any:
@@ -87,7 +88,7 @@ def _linear_without_autocast(hidden: Tensor, weight: Tensor, bias: Tensor | None
 
 
 class Step:
-    """A call that was put off. It runs at most once, so views share memory as they would have."""
+    """A deferred call. It runs at most once, so its views share memory as they would have."""
 
     def __init__(self, function: Function, args: Any, kwargs: Any, deferral: Deferral) -> None:
         self.function, self.args, self.kwargs, self.deferral = function, args, kwargs, deferral
@@ -108,6 +109,7 @@ class DeferredLogits:
     inputs: Any  # The step's arguments again, where FSDP looks for tensors to hook.
 
     def build(self, cause: str) -> Tensor:
+        """Compute the real logits. `cause` names the operation that needs them."""
         step, deferral = self.step, self.step.deferral
         if deferral.grad_enabled and in_autograd_function():
             raise RuntimeError(
@@ -117,12 +119,12 @@ class DeferredLogits:
         deferral.built_for = deferral.built_for or cause
         if step.result is None:
             with torch.set_grad_enabled(deferral.grad_enabled):
-                step.result = _run(cause, step.function, step.args, step.kwargs)
+                step.result = _run_for_real(cause, step.function, step.args, step.kwargs)
         return step.result
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([*self.head.hidden.shape[:-1], self.head.weight.shape[0]])
+        return self.head.shape
 
     @property
     def ndim(self) -> int:
@@ -136,7 +138,7 @@ class DeferredLogits:
             return getattr(self.like, name)
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        if name in _RULES:
+        if name in RULES:
             return lambda *args, **kwargs: _apply(name, _method(name), (self, *args), kwargs)
         return getattr(self.build(name), name)
 
@@ -156,23 +158,9 @@ def _operator(name: str) -> Function:
 
 
 # Python looks operators up on the class, and never through __getattr__.
-for _name in ("add", "sub", "mul", "truediv", "matmul", "pow", "floordiv", "mod"):
-    for _special in (f"__{_name}__", f"__r{_name}__"):
-        setattr(DeferredLogits, _special, _operator(_special))
-for _name in (
-    "getitem",
-    "setitem",
-    "len",
-    "iter",
-    "neg",
-    "abs",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-):
+_ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
+_OTHERS = ["getitem", "setitem", "len", "iter", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne"]
+for _name in [*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_OTHERS]:
     setattr(DeferredLogits, f"__{_name}__", _operator(f"__{_name}__"))
 
 
@@ -185,16 +173,16 @@ def _apply(name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> 
             if loss is not None:
                 logits.step.deferral.fused = True
                 return loss
-        elif name in _RULES and (name == "to" or not kwargs):
-            head = _RULES[name](logits.head, *args[1:])
-            like = function(logits.like, *args[1:], **kwargs) if name in _CASTS else logits.like
+        elif name in RULES and (name == "to" or not kwargs):
+            head = RULES[name](*[a.head if isinstance(a, DeferredLogits) else a for a in args])
+            like = function(logits.like, *args[1:], **kwargs) if name in CASTS else logits.like
             if head is not None and like.is_floating_point():
                 step = Step(function, args, kwargs, logits.step.deferral)
                 return DeferredLogits(head, like, step, args)
-    return _run(name, function, args, kwargs)
+    return _run_for_real(name, function, args, kwargs)
 
 
-def _run(cause: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_for_real(cause: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     def real(value: Any) -> Any:
         if isinstance(value, (tuple, list)):
             return type(value)([real(item) for item in value])
@@ -228,72 +216,3 @@ def _cross_entropy(
     if reduction == "mean":
         loss = torch.where(labelled.any(), loss, math.nan)  # PyTorch's mean of nothing
     return loss.to(input.device, torch.promote_types(input.dtype, torch.float32))
-
-
-# Each rule gives the head of an operation's result, or None if that result is no linear head.
-
-
-def _unchanged(head: LinearHead, *args: Any) -> LinearHead:
-    return head
-
-
-def _is_factor(value: Any) -> bool:
-    return isinstance(value, (int, float)) and 0 < value < math.inf
-
-
-def _multiply(head: LinearHead, factor: Any) -> LinearHead | None:
-    """k * (c tanh(z / c)) = (k c) tanh(k z / (k c)), so the factor scales the cap too."""
-    if not _is_factor(factor):
-        return None
-    softcap = None if head.softcap is None else head.softcap * factor
-    return replace(head, logit_scale=head.logit_scale * factor, softcap=softcap)
-
-
-def _divide(head: LinearHead, divisor: Any) -> LinearHead | None:
-    return _multiply(head, 1 / divisor) if _is_factor(divisor) else None
-
-
-def _tanh(head: LinearHead) -> LinearHead | None:
-    # A bias may hold -inf, which logitkit's cap leaves alone and tanh does not.
-    return replace(head, softcap=1.0) if head.softcap is None and head.bias is None else None
-
-
-def _add(head: LinearHead, other: Any) -> LinearHead | None:
-    """A LoRA head is a wider plain one: h W^T + s a B^T = [h, s a] [W, B]^T."""
-    if not isinstance(other, DeferredLogits):
-        return None
-    lora, dtype = other.head, head.weight.dtype
-    same_shape = other.shape == (*head.hidden.shape[:-1], head.weight.shape[0])
-    if not same_shape or head.softcap is not None or lora.softcap is not None:
-        return None
-    ratio, bias = lora.logit_scale / head.logit_scale, head.bias
-    if lora.bias is not None:
-        bias = (ratio * lora.bias if bias is None else bias + ratio * lora.bias).to(dtype)
-    hidden = torch.cat([head.hidden, (ratio * lora.hidden).to(dtype)], -1)
-    weight = torch.cat([head.weight, lora.weight.to(dtype)], -1)
-    return replace(head, hidden=hidden, weight=weight, bias=bias)
-
-
-def _reshape(head: LinearHead, *sizes: Any) -> LinearHead | None:
-    shape = sizes[0] if len(sizes) == 1 else sizes
-    if not isinstance(shape, (tuple, list)) or shape[-1] != head.weight.shape[0]:
-        return None
-    return replace(head, hidden=head.hidden.reshape(*shape[:-1], head.hidden.shape[-1]))
-
-
-def _slice(head: LinearHead, index: Any) -> LinearHead | None:
-    parts = index if isinstance(index, tuple) else (index,)
-    only_slices = all(isinstance(part, slice) or part is ... for part in parts)
-    return head[index] if only_slices else None
-
-
-_CASTS = ("to", "float")
-_RULES: dict[str, Callable[..., LinearHead | None]] = {
-    **dict.fromkeys([*_CASTS, "contiguous"], _unchanged),
-    **dict.fromkeys(["mul", "rmul"], _multiply),
-    **dict.fromkeys(["div", "truediv"], _divide),
-    **dict.fromkeys(["view", "reshape"], _reshape),
-    "tanh": _tanh,
-    "add": _add,
-    "getitem": _slice,
-}

@@ -28,6 +28,11 @@ class LinearHead:
     logit_scale: float = 1.0
     softcap: float | None = None
 
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the logits."""
+        return torch.Size([*self.hidden.shape[:-1], self.weight.shape[0]])
+
     def __getitem__(self, index: Any) -> LinearHead:
         parts = index if isinstance(index, tuple) else (index,)
         axes = sum(_axes_taken(part) for part in parts)

@@ -82,9 +82,6 @@ class PatchedForward:
         self.replaces_attribute = "forward" in vars(model)
         names = list(inspect.signature(forward).parameters)
         self.labels_at = names.index("labels") if "labels" in names else None
-        # The output layer is known by its path, since PEFT or a resize may replace it.
-        layer = model.get_output_embeddings()
-        self.path = next((path for path, part in model.named_modules() if part is layer), "")
         self.on_replica = _internals.OnReplica(model, self._patch_replica)
 
     def _patch_replica(self, replica: Any) -> None:
@@ -109,17 +106,14 @@ class PatchedForward:
         return self.__wrapped__(*args, **kwargs)
 
     def _with_loss(self, args: Any, kwargs: Any) -> Any:
-        cause = self._obstacle()
+        cause = _obstacle_in(self.model.get_output_embeddings())
         if cause is None and self.model.loss_function is not ForCausalLMLoss:
             cause = "it has a loss_function of its own"
         if cause is not None:
             self._warn(cause)
             return self.__wrapped__(*args, **kwargs)
 
-        # The loss is taken inside the model's forward. Only an inner unit frees the weight sooner.
-        branch = self.model.get_submodule(self.path.partition(".")[0])
-        copy = any(_internals.is_fsdp_unit(module) for module in branch.modules())
-        output, deferral = self._run(copy, args, kwargs)
+        output, deferral = self._run_deferred(args, kwargs, keep_head=False)
         cause = _obstacle_after(deferral)
         if cause is None and not deferral.fused:
             cause = "it does not take the cross-entropy of its logits"
@@ -129,31 +123,22 @@ class PatchedForward:
         return _replace_logits(output, lambda logits: logits.build("output"))
 
     def _with_head(self, args: Any, kwargs: Any) -> Any:
-        cause = self._obstacle()
+        cause = _obstacle_in(self.model.get_output_embeddings())
         if cause is None:
-            copy = _internals.is_sharded(self.model.get_submodule(self.path))
-            output, deferral = self._run(copy, args, kwargs)
+            output, deferral = self._run_deferred(args, kwargs, keep_head=True)
             cause = _obstacle_after(deferral)
             if cause is None and isinstance(output.get("logits"), DeferredLogits):
                 return _replace_logits(output, lambda logits: logits.head)
         cause = cause or "its output has other logits than its output layer's"
         raise ValueError(f"{type(self.model).__name__} has no linear head to take: {cause}")
 
-    def _obstacle(self) -> str | None:
-        """Why the logits cannot be deferred, if that shows before the model runs."""
-        if not self.path:
-            return "it has no output layer"
-        layer = self.model.get_submodule(self.path)
-        weight = getattr(layer, "weight", None)
-        if not isinstance(weight, Tensor) or not weight.is_floating_point() or weight.itemsize == 1:
-            return "its output layer is quantised, or has no weight"
-        if any(_internals.has_output_hooks(module) for module in layer.modules()):
-            return "its output layer has hooks, which expect real logits"
-        return None
-
-    def _run(self, copy: bool, args: Any, kwargs: Any) -> tuple[Any, Deferral]:
-        above, _, name = self.path.rpartition(".")
-        parent, layer = self.model.get_submodule(above), self.model.get_submodule(self.path)
+    def _run_deferred(self, args: Any, kwargs: Any, keep_head: bool) -> tuple[Any, Deferral]:
+        layer = self.model.get_output_embeddings()  # PEFT or a resize may have replaced it.
+        parent, name = _place_of(layer, self.model)
+        # FSDP may free a unit's weights when its forward returns. The model's own forward lasts
+        # until the loss is taken, but that of a unit within it does not.
+        inner_unit = parent is not self.model or any(map(_internals.is_fsdp_unit, layer.modules()))
+        copy = _internals.is_sharded(layer) and (keep_head or inner_unit)
         deferral = Deferral(layer.weight.shape[0], copy)
         _internals.set_child(parent, name, DeferringLayer(layer, deferral))
         try:
@@ -169,9 +154,30 @@ class PatchedForward:
             warnings.warn(f"logitkit leaves {name} its own loss: {cause}", stacklevel=2)
 
 
+def _place_of(layer: nn.Module, model: nn.Module) -> tuple[nn.Module, str]:
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            if child is layer:
+                return parent, name
+    raise ValueError("get_output_embeddings() gives a layer that is no part of the model")
+
+
+def _obstacle_in(layer: Any) -> str | None:
+    """Why this output layer's logits cannot be deferred, if that shows before it runs."""
+    if not isinstance(layer, nn.Module):
+        return "it has no output layer"
+    weight = getattr(layer, "weight", None)
+    if not isinstance(weight, Tensor) or not weight.is_floating_point() or weight.itemsize == 1:
+        return "its output layer is quantised, or has no weight"
+    if any(_internals.has_output_hooks(module) for module in layer.modules()):
+        return "its output layer has hooks, which expect real logits"
+    return None
+
+
 def _obstacle_after(deferral: Deferral) -> str | None:
+    """Why a forward pass had real logits after all."""
     if not deferral.deferred:
-        return "its forward does not run its output layer as a plain F.linear"
+        return "its output layer ran no F.linear on plain tensors; it may be quantised or split"
     if deferral.built_for is not None:
         return f"it applies `{deferral.built_for}` to its logits in a way that needs them all"
     return None
