@@ -1,6 +1,7 @@
 """Each way in which a head divides its work gives the same values and gradients."""
 
 import contextlib
+from unittest import mock
 
 import numpy as np
 import oracle
@@ -84,8 +85,6 @@ def test_every_slice_is_long_enough_and_none_is_twice_that(least):
 @dtypes("float16", "bfloat16")
 @pytest.mark.parametrize("size", [4, None], ids=["recomputed", "precomputed"])
 def test_a_cpu_with_no_half_precision_instructions(backend, dtype, size, monkeypatch):
-    from torch.profiler import profile
-
     from logitkit._backends.torch import internals, products
 
     monkeypatch.setattr(internals, "cpu_multiplies", lambda dtype: False)
@@ -97,10 +96,10 @@ def test_a_cpu_with_no_half_precision_instructions(backend, dtype, size, monkeyp
     def loss(h, w):
         return lk.linear_cross_entropy(h, w, labels, reduction="sum", chunk_size=size)
 
-    with profile(record_shapes=True, acc_events=True) as recorded:
+    with mock.patch("torch.mm") as mm, mock.patch("torch.addmm", wraps=backend.xp.addmm) as addmm:
         found = backend.grad(loss, h, w)
-    events = [e for e in recorded.events() if e.name in ("aten::mm", "aten::addmm")]
-    assert {e.input_dtypes[0] for e in events} == {"float"}
+    assert not mm.called
+    assert {call.args[1].dtype for call in addmm.call_args_list} == {backend.xp.float32}
     for ours, right in zip(found, in_float64(h, w, labels, np.ones(35)), strict=True):
         assert_close(ours, right, atol=2.0**-7 * np.abs(right).max())
 

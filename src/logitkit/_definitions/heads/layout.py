@@ -33,9 +33,8 @@ def apply_head(
     operands = _padded(backend, {**operands, **per_token})
 
     hiddens = [operands[head.hidden] for head in (P_HEAD, Q_HEAD) if head.hidden in operands]
-    padded, classes = operands["weight"] is not given["weight"], operands["weight"].shape[0]
-    listed = "tokens" in operands
-    method = choose_method(backend, hiddens, classes, chunk_size, padded=padded, whole_rows=listed)
+    padded = operands["weight"] is not given["weight"]
+    method = choose_method(backend, operands, hiddens, chunk_size, padded)
     x, temperature, where = [operands.pop(name, None) for name in ("x", "temperature", "where")]
     flat = Rows(backend, x, 1, temperature, where)
     results = backend.apply(op, flat, want, **operands, **as_dict(method))
@@ -92,12 +91,12 @@ def _padded(backend: Backend, operands: Operands) -> Operands:
     """
     xp, products, x = backend.xp, backend.products, operands["x"]
     tokens, classes = x.shape[0], operands["weight"].shape[0]
-    if not (products.on_accelerator(x) and products.may_branch_on(tokens)) or tokens < _FEW_TOKENS:
+    if not (products.on_accelerator(x) and products.may_branch_on(tokens)):
         return operands
 
     def pad(arrays: Operands, names: list[str], axis: int, multiple: int) -> Operands:
         size = arrays[names[0]].shape[axis]
-        if size % _VECTOR == 0 or size < multiple:
+        if size % _VECTOR == 0 or size < multiple or tokens < _FEW_TOKENS:
             return {}
         if not all(products.can_pad(arrays[name], axis) for name in names):
             return {}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._core.dtypes import cast
 from ..._core.errors import may_hold
@@ -37,7 +37,8 @@ class HeadOps(NamedTuple):
     It may write a result over the array of that name in `out`, and may leave a second term of
     `grad_x` in `extra_grad_x`.
     """
-    saved_columns: int | str | None
+    saved_columns: Any
+    """The width of `saved`."""
     whole_rows: bool = False
     """`gradient` cannot take a block of classes."""
 
@@ -57,13 +58,14 @@ def forward(
 
 
 def backward(ops: HeadOps, backend: Backend, operands: Operands, requires_grad: Names) -> Arrays:
+    """The gradients, from kept logits or recomputed ones, as the forward pass has provided for."""
+    # A block of a split weight's classes would lie on one device, and leave the others idle.
     method, split = _method(operands), backend.is_split(operands["weight"])
-    size = max(method.classes, 1)  # A block of a split axis would lie on one device.
-    if not (split or ops.whole_rows) and isinstance(operands["x"].shape[0], int):
-        size = classes_per_block(method, operands["x"].shape[0])
-    if P_HEAD.logits in operands or ("maxima" in operands and not split):
-        return _by_classes(ops, backend, operands, requires_grad, size)
-    return _by_tokens(ops, backend, operands, (), None, requires_grad)
+    if P_HEAD.logits not in operands and (split or "maxima" not in operands):
+        return _by_tokens(ops, backend, operands, (), None, requires_grad)
+    whole = split or ops.whole_rows
+    size = max(method.classes, 1) if whole else classes_per_block(method, operands["x"].shape[0])
+    return _by_classes(ops, backend, operands, requires_grad, size)
 
 
 def _by_tokens(
@@ -74,12 +76,13 @@ def _by_tokens(
     output: str | None,
     requires_grad: Names,
 ) -> Arrays:
-    """Both passes. The backward one scores its logits again, as their last bits may differ."""
+    """The forward pass, a backward pass, or both at once.
+
+    A backward pass scores its recomputed logits afresh, as their last bits may have changed.
+    """
     products, method = backend.products, _method(operands)
     projectors = [products.projector() for _ in ops.heads]
-    weights = {
-        head.weight: products.with_whole_features(operands[head.weight]) for head in ops.heads
-    }
+    weights = {h.weight: products.with_whole_features(operands[h.weight]) for h in ops.heads}
     operands = {**operands, **weights}
     scores = (*want, "saved") if requires_grad else want
     scores += ("entropy",) if operands.get("grad_entropy") is not None else ()
@@ -117,7 +120,7 @@ def _by_tokens(
 def _by_classes(
     ops: HeadOps, backend: Backend, operands: Operands, requires_grad: Names, size: int
 ) -> Arrays:
-    """The backward pass from the saved numbers, given which a gradient is entry by entry.
+    """The backward pass. Given a token's `saved` sums, its gradient is found entry by entry.
 
     Kept logits are never overwritten, since autograd may run this again.
     """
@@ -137,9 +140,8 @@ def _by_classes(
                 tile[head.logits] = products.columns(operands[head.logits], start, count)
         else:
             for at, (name, z) in enumerate(_project(ops, backend, tile, projectors).items()):
-                tile[name] = _with_maximum(
-                    backend, z, tile["maxima"][:, 2 * at : 2 * at + 2], start
-                )
+                maximum = tile["maxima"][:, 2 * at : 2 * at + 2]
+                tile[name] = _with_maximum(backend, z, maximum, start)
         rows = _rows(backend, tile)
         results = _back_project(ops, rows, tile, requires_grad, sums, overwrite=not kept)
         sums = {name: results.pop(name) for name in sums}

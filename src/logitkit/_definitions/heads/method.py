@@ -14,7 +14,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._core.protocols import Backend
-from ..._core.types import Array
+from ..._core.types import Array, Operands
 
 ALIGNMENT = 64
 """On an accelerator, the number of classes is padded to a multiple of this."""
@@ -41,44 +41,40 @@ class Method(NamedTuple):
 
 
 def choose_method(
-    backend: Backend,
-    hiddens: list[Array],
-    classes: int,
-    chunk_size: int | None,
-    *,
-    padded: bool,
-    whole_rows: bool,
+    backend: Backend, operands: Operands, hiddens: list[Array], chunk_size: int | None, padded: bool
 ) -> Method:
-    """`whole_rows` says that the gradient cannot be taken a block of classes at a time."""
-    products, x = backend.products, hiddens[0]
-    features, size = min([hidden.shape[1] for hidden in hiddens]), itemsize(backend, x)
+    products, x, classes = backend.products, hiddens[0], operands["weight"].shape[0]
+    features, size = min([hidden.shape[1] for hidden in hiddens]), _itemsize(backend, x)
     accelerator, shards = products.on_accelerator(x), products.count_shards(x)
     stretch = accelerator and chunk_size is None
-    # On a CPU, half precision is well ahead of the plain code even with one more product.
+    # Whether to spend memory of the weight's size to save a product. On a CPU, half precision is
+    # well ahead of the plain code without that.
     roomy = chunk_size is None and (accelerator or size > 2)
     if chunk_size is None:
         chunk_size = _default_chunk(accelerator, features, max(classes, 1))
-    if not products.may_branch_on(x.shape[0]):
+    if not (backend.differentiating(*operands.values()) and products.may_branch_on(x.shape[0])):
         return Method(classes, chunk_size, stretch, shards)
 
-    tokens, most_kept = x.shape[0] // max(shards, 1), chunk_size
+    tokens, most_kept, listed = x.shape[0] // max(shards, 1), chunk_size, "tokens" in operands
     if roomy and classes:
         # In tokens' logits: two chunks and three half-precision weights, less a padded copy.
-        # A block of the logits' gradient and of the weight's must fit beside those that are kept.
         room = 2 * chunk_size + 6 * features // size - (features if padded else 0)
-        whole = whole_rows or backend.is_split(x)
-        block = classes if whole else min(classes, classes // 7 + 2 * _ACCELERATOR_TILE)  # At most.
-        most_kept = max((room + features) * classes // (classes + block) - features, chunk_size)
-    keep = bool(tokens <= most_kept)
-    # The weight's gradient is summed in float32, and then scaled into a second array.
+        # The gradient of the widest block of classes must fit beside the kept logits.
+        block = classes if listed or backend.is_split(x) else classes // 7 + 2 * _ACCELERATOR_TILE
+        most_kept = max(room * classes // (classes + min(block, classes)), chunk_size)
+    keep = tokens <= most_kept
+    # The weight's precomputed gradient is summed in float32, and then scaled into a second array.
     saves_memory = 2 * tokens * size > 3 * max(size, 4) * features
     sum_is_small = roomy or features <= 2 * chunk_size
     precompute = (saves_memory or not keep) if sum_is_small else (saves_memory and size > 2)
-    by_classes = not (roomy or whole_rows) and 0 < tokens < classes <= 2**24  # Exact in float32.
-    return Method(classes, chunk_size, stretch, shards, bool(precompute), keep, bool(by_classes))
+    # A token's top class is saved as a float32, and several indices need whole rows.
+    by_classes = not (roomy or listed) and 0 < tokens < classes <= 2**24
+    # A branch makes torch.compile guard on a dynamic size. PyTorch 2.7 cannot trace `bool` of one.
+    flags = [True if flag else False for flag in (precompute, keep, by_classes)]  # noqa: SIM210
+    return Method(classes, chunk_size, stretch, shards, *flags)
 
 
-def itemsize(backend: Backend, array: Array) -> int:
+def _itemsize(backend: Backend, array: Array) -> int:
     wide = backend.dtypes.compute(array.dtype)
     return 2 if wide != array.dtype else 4 if wide == backend.xp.float32 else 8
 
