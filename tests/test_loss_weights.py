@@ -150,3 +150,25 @@ def test_logsumexp_promotes_its_logits_and_weights_together(backend):
     assert_close(found, 1 + 60 * np.log(10), rtol=1e-14)
     assert backend.run(lk.logsumexp, f32([0, 1]), weights=2.0).dtype == np.float32
     assert backend.run(lk.logsumexp, f32([0, 1]), weights=np.int32([1, 2])).dtype == np.float32
+
+
+def test_a_mean_keeps_a_small_loss_under_tiny_weights(backend):
+    x, weight = f32([[-40, -40], [-30, -31]]), np.full((2, 2), 1e-28, np.float32)
+    expected = oracle.binary_cross_entropy(x, 0 * x)
+    assert_close(
+        backend.run(lk.binary_cross_entropy, x, 0 * x, sample_weight=weight), expected, 1e-5
+    )
+    logits, labels = np.stack([0 * x, x], -1), np.zeros((2, 2), np.int32)
+    assert_close(
+        backend.run(lk.cross_entropy, logits, labels, sample_weight=weight), expected, 1e-5
+    )
+    assert_close(
+        backend.run(lk.cross_entropy, logits, labels, class_weight=weight[0]), expected, 1e-5
+    )
+
+
+@pytest.mark.needs("grad")
+def test_a_row_with_no_z_loss_may_have_any_logsumexp(backend):
+    x, options = f32([[np.finfo("f4").min] * 3, [0, 1, 2]]), {"z_loss": f32([0, 0.1])}
+    (found,) = backend.grad(lambda x: lk.cross_entropy(x, [0, 1], **options), x)
+    assert_close(found[0], [-1 / 3, 1 / 6, 1 / 6])

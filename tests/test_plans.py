@@ -295,6 +295,71 @@ def test_a_planned_call_has_second_and_batched_gradients(backend, name, misses):
     assert len(misses) == 1
 
 
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("forget", ["before the forward pass", "before the recomputation"])
+def test_checkpointing_may_run_a_call_once_with_its_plan_and_once_without(backend, forget):
+    from torch.utils.checkpoint import checkpoint
+
+    x, labels = backend.asarray(normal(4, 5)).requires_grad_(), backend.asarray([0, 1, 2, 3])
+    options = {
+        "where": backend.asarray([1, 1, 1, 1, 0]),
+        "temperature": backend.asarray(np.arange(1.0, 5)),
+    }
+
+    def loss(x):
+        return lk.cross_entropy(x, labels, **options) + lk.binary_cross_entropy(x, x > 0)
+
+    (expected,) = backend.xp.autograd.grad(loss(x), x)
+    if forget == "before the forward pass":
+        planned.forget_plans()
+    result = checkpoint(loss, x, use_reentrant=False)
+    if forget == "before the recomputation":
+        planned.forget_plans()
+    assert backend.xp.equal(*backend.xp.autograd.grad(result, x), expected)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: lk.binary_cross_entropy(a(1.0), a(1.0)),
+        lambda a: lk.softmax(a(1.0), None),
+        lambda a: lk.kl_divergence(a([0.0, 1, 2]), a([[2.0, 1, 0]])),
+        lambda a: lk.kl_divergence(a([[0.0, 1, 2]]), a([2.0, 1, 0])),
+    ],
+)
+def test_logits_that_gain_an_axis_work_every_time(backend, call):
+    leaves = []
+
+    def array(values):
+        made = backend.asarray(values)
+        leaves.append(made.requires_grad_() if backend.has("grad") else None)
+        return made
+
+    def run():
+        leaves.clear()
+        result = call(array)
+        return outcome(backend, lambda: result, (), {}, leaves if backend.has("grad") else [])
+
+    assert run() == run() == run()
+
+
+def test_keywords_and_numpy_scalars_find_plans(backend, misses):
+    x = backend.asarray(normal(4, 5))
+    for temperature in (0.5, *np.linspace(0.2, 0.8, 3), np.float32(0.25)):
+        found = lk.softmax(x=x, temperature=temperature)
+    assert len(misses) == 1
+    assert (found == lk.softmax(x, temperature=0.25)).all()
+
+
+@pytest.mark.needs("torch")
+def test_an_operand_that_a_plan_casts_may_not_be_freed(backend):
+    x, mask = backend.asarray(normal(4, 5)), backend.asarray([1, 0, 1, 1, 1]).clone()
+    lk.softmax(x, where=mask)
+    mask.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage has been freed"):
+        lk.softmax(x, where=mask)
+
+
 @pytest.mark.needs("torch", "native")
 def test_a_loss_and_its_gradient_take_few_frames(backend):
     x, labels = backend.asarray(normal(64, 10)).requires_grad_(), backend.asarray([1] * 64)

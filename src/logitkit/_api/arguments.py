@@ -73,9 +73,9 @@ def as_mask(backend: GenericBackend, x: Any, name: str, value: Any) -> Array:
     return mask if backend.dtypes.kind(mask.dtype) == "bool" else mask != 0
 
 
-def as_labels(backend: GenericBackend, x: Any, name: str, value: Any, kinds: Names = ()) -> Array:
-    """Class indices, of which booleans name classes 0 and 1; or an array of the other `kinds`."""
-    labels = as_operand(backend, x, name, value, ("integer", "bool", *kinds))
+def as_labels(backend: GenericBackend, x: Any, name: str, value: Any) -> Array:
+    """Class indices, of which booleans name classes 0 and 1."""
+    labels = as_operand(backend, x, name, value, ("integer", "bool"))
     if backend.dtypes.kind(labels.dtype) != "bool":
         return labels
     return backend.xp.astype(labels, backend.dtypes.index(x))

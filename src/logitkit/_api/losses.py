@@ -66,8 +66,8 @@ def cross_entropy(
     backend, rows = accept("logits", logits, axis, temperature, where)
     x = rows.x
     given = as_operand(backend, x, "targets", targets, WEIGHTS)
-    if tuple(given.shape) != tuple(x.shape):
-        given = as_labels(backend, x, "targets", given, ("float",))
+    if given.ndim < x.ndim and backend.dtypes.kind(given.dtype) == "bool":
+        given = as_labels(backend, x, "targets", given)
     _check_targets(backend, given, tuple(x.shape), one_axis(rows.axis, x.shape))
     options = loss_options(
         backend, x, reduction, ignore_index, class_weight, sample_weight, label_smoothing, z_loss

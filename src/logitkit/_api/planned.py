@@ -10,13 +10,15 @@ that, nor by an array's values. The launchers read sizes, strides and streams on
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
+
+import numpy as np
 
 from .._backends import backend_of
 from .._backends.generic import GenericBackend
 from .._backends.plans import Arguments, Plan, Recording
-from .._core.protocols import settings
-from .._core.types import Names
+from .._core.protocols import is_portable, settings
+from .._core.types import Names, Shape
 from .._kernels import KernelFailure, cpu
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,7 +27,11 @@ MOST_PLANS = 1024
 """For each function. A full cache starts again."""
 _TINY, _HUGE = 2.0**-126, 2.0**64
 _BY_VALUE = (bool, str, type(None))
-_CACHES: list[dict[Any, Plan]] = []
+_SCALARS = (np.float64, np.float32, np.int64, np.int32)
+"""As keyword arguments, these mean what Python's numbers do."""
+_LANDMARKS: Shape = (0, 1, cpu.LONGEST_ROW)
+"""The numbers, beside the flags, that the checks compare sizes with."""
+_CACHES: list[dict[Any, Any]] = []
 
 
 def planned(*counters: str, **operands: str) -> Callable[[F], F]:
@@ -38,20 +44,27 @@ def planned(*counters: str, **operands: str) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         cache = _Cache(function, operands)
-        plans = cache.plans
+        plans, first = cache.plans, cache.operands["x"]
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            backend = backend_of(args[0]) if args else None
+            backend = backend_of(args[0] if args else kwargs.get(first))
             context = None if backend is None else backend.plan_context()
-            if backend is None or context is None or getattr(settings, "portable", False):
+            if backend is None or context is None or is_portable():
                 return function(*args, **kwargs)
-            values = (*args, *kwargs.values())
+            values = (*args, *kwargs.values()) if kwargs else args
             key = _key(backend, context, values, kwargs, counters)
             if key is None:
-                return function(*args, **kwargs)
+                numbers = {
+                    n: v.item() for n, v in kwargs.items() if type(v) in _SCALARS and n != first
+                }
+                return call(*args, **kwargs | numbers) if numbers else function(*args, **kwargs)
             plan = plans.get(key)
-            if plan is None:
-                return cache.record(backend, key, args, kwargs)
+            if not plan:
+                return (
+                    function(*args, **kwargs)
+                    if plan is False
+                    else cache.record(backend, key, args, kwargs)
+                )
             constants, inputs, run, finish = plan
             slots = constants.copy()
             for operand, place in inputs:
@@ -71,28 +84,37 @@ def planned(*counters: str, **operands: str) -> Callable[[F], F]:
 
 def _key(backend: GenericBackend, context: Any, values: Any, kwargs: Any, counters: Names) -> Any:
     """`values` are the positional arguments, then those in `kwargs`. None if no plan can serve."""
-    key, sizes, array_types = [context, *kwargs], [0, 1, cpu.LONGEST_ROW], backend.array_types
-    for place, value in enumerate(values, 1 + len(kwargs) - len(values)):
+    key, sizes = (context, *kwargs), _LANDMARKS
+    for value in values:
         kind: Any = type(value)
-        if kind in array_types:
+        if kind in backend.array_types:
             kind = backend.describe(value)
             if kind is None:
                 return None
-            sizes += value.shape
+            sizes += (*value.shape,)
         elif kind is float:
             inside = _TINY < value < _HUGE or -_HUGE < value < -_TINY
             kind = (float, value < 0, value < 1) if inside and value != 1 else (float, value)
         elif kind is int:
-            # A keyword's `place` is that of its name in the key.
-            if not (place > 0 and key[place] in counters and 1 < value < 2**64):
-                kind = value
-                sizes.append(value)
+            is_counter = False
+            if counters and 1 < value < 2**64:
+                # `key` holds the context, the keywords, and one item for each earlier value.
+                keyword = len(key) - len(values)
+                is_counter = keyword > 0 and key[keyword] in counters
+            if not is_counter:
+                kind, sizes = value, (*sizes, value)
         elif kind in _BY_VALUE or isinstance(value, backend.dtype_types):
             kind = kind, value
         else:
             return None
-        key.append(kind)
-    return tuple(key), *map(sorted(sizes).index, sizes)
+        key += (kind,)
+    return key, _order(sizes)
+
+
+@functools.lru_cache(MOST_PLANS)
+def _order(sizes: Shape) -> Shape:
+    """Each size's rank among them all. Equal ranks give equal answers to every comparison."""
+    return tuple(map(sorted(sizes).index, sizes))
 
 
 class _Cache:
@@ -101,22 +123,23 @@ class _Cache:
     def __init__(self, function: Callable[..., Any], operands: dict[str, str]) -> None:
         self.function, self.parameters = function, inspect.signature(function).parameters
         self.operands = {"x": next(iter(self.parameters)), **operands}
-        self.plans: dict[Any, Plan] = {}
+        self.plans: dict[Any, Plan | Literal[False]] = {}
         _CACHES.append(self.plans)
 
     def record(self, backend: GenericBackend, key: Any, args: Any, kwargs: Any) -> Any:
-        """Make the call on the ordinary path, and keep its plan if it has one."""
+        """Make the call on the ordinary path, and keep its plan, or False if it can have none."""
         outer, recording = getattr(settings, "recording", None), Recording()
         settings.recording = recording
         try:
             result = self.function(*args, **kwargs)
         finally:
             settings.recording = outer
-        plan = recording.first and recording.plan(backend, self._arguments(args, kwargs), result)
-        if plan:
+        # A second operation may be due to these values, such as a NaN, so nothing is kept then.
+        if recording.first is not None:
+            plan = recording.plan(backend, self._arguments(args, kwargs), result)
             if len(self.plans) >= MOST_PLANS:
                 self.plans.clear()
-            self.plans[key] = plan
+            self.plans[key] = plan or False
         return result
 
     def _arguments(self, args: Any, kwargs: Any) -> Arguments:

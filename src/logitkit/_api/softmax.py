@@ -122,8 +122,10 @@ def logsumexp(
     if weights is not None:
         given = as_operand(backend, rows.x, "weights", weights, WEIGHTS)
         check_broadcast("weights", given.shape, rows.x.shape)
-        if not hasattr(weights, "dtype") and backend.dtypes.kind(rows.x.dtype) == "float":
-            # A Python number has no dtype of its own, and a list has the library's default.
+        if (is_number(weights) or not hasattr(weights, "dtype")) and backend.dtypes.kind(
+            rows.x.dtype
+        ) == "float":
+            # A number has no dtype of its own, and a list has the library's default.
             listed = not is_number(weights) and backend.dtypes.kind(given.dtype) == "float"
             dtype = backend.dtypes.default_float(rows.x) if listed else rows.x.dtype
             given = cast(backend, given, backend.dtypes.compute(dtype))

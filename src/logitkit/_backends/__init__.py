@@ -17,13 +17,14 @@ def backend_of(value: Any) -> GenericBackend | None:
     """The backend of an array, or None for anything else."""
     if isinstance(value, _NUMPY_TYPES):
         return NUMPY
-    if type(value) in _BUILT_IN_TYPES:
-        return None
     # `import a.b as c` is the quickest form for a loaded module, and torch.compile can trace it.
-    if is_instance(value, "torch", "Tensor"):
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    if type(value) is tensor or isinstance(value, tensor):
         import logitkit._backends.torch as torch_backend
 
-        return torch_backend.backend_for(value)
+        return torch_backend.TORCH if type(value) is tensor else torch_backend.backend_for(value)
+    if type(value) in _BUILT_IN_TYPES:
+        return None
     if is_instance(value, "jax", "Array"):
         import logitkit._backends.jax as jax_backend
 

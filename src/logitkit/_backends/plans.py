@@ -17,7 +17,7 @@ import numpy as np
 from .._core.alignment import missing_axes
 from .._core.call import OpCall
 from .._core.dtypes import cast
-from .._core.operation import Range
+from .._core.operation import LOGITS, Range
 from .._core.ranges import narrowed
 from .._core.types import Array, Arrays, DType, Names, Operands, Shape
 from .._kernels import KernelFailure, Launcher
@@ -65,27 +65,31 @@ class KernelCall:
         self.results = [(n, *backend.allocator(call, n, own, n in squeezed)) for n in call.want]
         self.casts: list[tuple[str, DType]] = []
         self.ranges: list[tuple[str, Range]] = []
-        if launcher.within is None or call.primal is not None:
-            return  # A gradient reads what the forward pass has cast and checked.
-        for name, record in call.op.as_given:
+        for name, record in () if launcher.within is None else call.op.as_given:
             if hasattr(own.get(name), "dtype"):
                 dtype = call.operand_dtype(name, backend, own)
-                self.casts += [] if own[name].dtype == dtype else [(name, dtype)]
-                self.ranges += (
-                    [(name, narrowed(backend, record.range, dtype))] if record.range else []
-                )
+                if own[name].dtype != dtype:
+                    self.casts.append((name, dtype))
+                if record.range is not None and call.primal is None:  # A gradient's were checked.
+                    self.ranges.append((name, narrowed(backend, record.range, dtype)))
 
-    def run(self, slots: Operands) -> Arrays:
-        for name, dtype in self.casts:
-            with np.errstate(all="ignore"):
-                slots[name] = cast(self.backend, slots[name], dtype)
+    def run(self, given: Operands) -> Arrays:
+        slots = self._cast(given) if self.casts else given
         for name, (least, most) in self.ranges:
             if not self.within(slots[name], least, most):  # type: ignore[misc]
                 raise Unplanned
         for name, like, allocate in self.results:
-            slots[name] = allocate(slots[like])
+            given[name] = slots[name] = allocate(slots[like])
         if self.launch(self.kernel, self.axis, slots):
             raise Unplanned
+        return given
+
+    @np.errstate(all="ignore")
+    def _cast(self, given: Operands) -> Operands:
+        slots = dict(given)
+        for name, dtype in self.casts:
+            self.backend.check_array(name, slots[name])
+            slots[name] = cast(self.backend, slots[name], dtype)
         return slots
 
 
@@ -148,7 +152,9 @@ def _bind(
         elif place is None or type(given) not in backend.array_types:
             return None
         else:
-            added = missing_axes(extent, given.ndim, operands["x"].ndim, call.axis)
+            # Results take their shape from logits, so those must have every axis.
+            rank = given.ndim if call.record(name) == LOGITS else operands["x"].ndim
+            added = missing_axes(extent, given.ndim, rank, call.axis)
             if not _is_view(backend.layout(given), backend.layout(operand), added):
                 return None
             inputs.append((name, place))

@@ -156,7 +156,9 @@ def binary_total(
 
 
 def _entries_weighed(rows: Rows, targets: Array, weight: PerRow | None) -> Array:
-    """How many entries each weight stands for. One that it hides does not move its gradient."""
+    """How many entries each weight counts for in the total. A hidden entry with no finite loss
+    counts for none, so that it adds nothing to the weight's gradient.
+    """
     backend, xp, dtype = rows.backend, rows.backend.xp, rows.backend.dtypes.compute(rows.x.dtype)
     if weight is None or isinstance(weight, float):
         return backend.scalar(1.0, dtype, rows.x) * math.prod(rows.x.shape)

@@ -181,8 +181,8 @@ def kl_grad(rows: Rows, want: Names, *, q: Array, stats: Array, grad_kl: Array) 
         return _Side(rows, x, shift_by(rows, x, row_max), row_max, sum_exp_m1)
 
     def through(side: _Side, gradient: Array) -> Arrays:
-        still = (value == inf) | (p_max == -inf) | is_saturated(rows, side.row_max)
-        row_max = xp.where(xp.isnan(value), nan, xp.where(still, -inf, side.row_max))
+        constant = (value == inf) | (p_max == -inf) | is_saturated(rows, side.row_max)
+        row_max = xp.where(xp.isnan(value), nan, xp.where(constant, -inf, side.row_max))
         return logit_gradients(side.rows, want, row_max, side.shifted, gradient * grad_kl)
 
     p_side, q_side = restored(rows, p_max, p_sum), restored(rows.replace(x=q), q_max, q_sum)

@@ -200,12 +200,15 @@ def weighted_losses(backend: Backend, scores: Arrays, weights: Weights) -> tuple
             return 0 - total
         return product(weights.of_square, square(scores["logsumexp"])) - total
 
+    def squared(values: Array) -> Array:
+        return values * values  # The derivative of `square` doubles first, which can overflow.
+
     def safe_square(values: Array) -> Array:
         infinite = xp.isinf(values)
-        return xp.where(infinite, inf, xp.square(xp.where(infinite, 0.0, values)))
+        return xp.where(infinite, inf, squared(xp.where(infinite, 0.0, values)))
 
     if backend.is_concrete_on_cpu(scores["log_prob"]):
-        plain = losses(lambda weight, value: weight * value, xp.square)
+        plain = losses(lambda weight, value: weight * value, squared)
         if known_finite(backend, plain):
             return plain, True
     return losses(lambda weight, value: mul_no_nan(backend, weight, value), safe_square), False
@@ -274,7 +277,7 @@ def score_gradients(
         if weights.of_mean is not None:
             given["grad_mean_log_prob"] = -(g * weights.of_mean)
         if weights.of_square is not None:
-            of_square = 2 * xp.where(xp.isinf(logsumexp), 0.0, logsumexp) * (g * weights.of_square)
+            of_square = xp.where(xp.isinf(logsumexp), 0.0, logsumexp) * (2 * g * weights.of_square)
             if rows.temperature is None:
                 given["grad_logsumexp"] = of_square
             elif "grad_x" in want:

@@ -154,11 +154,11 @@ def sum_exp_minus_1(rows: Rows, exps: Array) -> Array:
     return with_derivative_of(backend, total, xp.where(confident, rest, fixed - 1))
 
 
-def with_derivative_of(backend: Backend, moving: Array, value: Array) -> Array:
-    """`value`, with the derivative of `moving`: a finite, less accurate form of the same."""
-    if not backend.differentiating(moving):
+def with_derivative_of(backend: Backend, rough: Array, value: Array) -> Array:
+    """`value`, with the derivative of `rough`: a finite, less accurate form of the same."""
+    if not backend.differentiating(rough):
         return value
-    return value + (moving - backend.stop_gradient(moving))
+    return value + (rough - backend.stop_gradient(rough))
 
 
 def constant_at(backend: Backend, value: float, array: Array) -> Array:

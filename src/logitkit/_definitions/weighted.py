@@ -36,7 +36,7 @@ def weighted_logsumexp(rows: Rows, want: Names, *, weights: Array) -> Arrays:
     root = xp.exp(shifted / 2) * scale
     terms, top = (weights * root) * root, shifted == 0
 
-    # The entries at the origin lead. While they outweigh the rest, log1p keeps the rest.
+    # log(lead + rest) = log(lead) + log1p(rest / lead), where `lead` sums the terms with z = 0.
     lead = backend.reduce.sum(xp.where(top, terms, 0.0), axis)
     rest = backend.reduce.sum(xp.where(top, 0.0, terms), axis)
     total, leads = lead + rest, xp.abs(lead) > 2 * xp.abs(rest)

@@ -15,8 +15,6 @@ SLOT(GradRowLoss, "grad_row_loss", row, reals, operand);
 
 // What a total adds up in its Tally.
 enum BinarySum { loss_sum, weight_sum };
-// A row is also summed with its terms scaled down, for when its plain sum overflows.
-constexpr double scaled_down = 0x1p-100;
 
 // An entry with no weight counts as x = -inf and y = 0. A target outside 0 to 1 is NaN.
 template <class T>
@@ -71,18 +69,24 @@ struct BinaryLoss {
       }
       if (any<T>(saw_nan)) rows.suspect();
       if (!rows.template has_any<RowLoss, Loss>()) return;
-      auto sums = rows.template sum<3>([&](At at) LAMBDA {
+      // A mean scales each row's weights to sum to 1, so that its sum stays in range.
+      Vec<T> weight = splat(T(rows.length)), scale = splat(T(1));
+      if (rows.has(Mean) && rows.has(SampleWeight)) {
+        weight = rows.template sum<1>([&](At at) LAMBDA {
+          Mask<T> counts = (weights(at) > 0) & (lane_numbers<T>() < T(at.count));
+          return Terms<T, 1>{{counts ? weights(at) : 0}};
+        })[0];
+      }
+      if (rows.has(Mean)) scale = 1 / greater(weight, splat(Format<T>::tiny));
+      Vec<T> sum = rows.template sum<1>([&](At at) LAMBDA {
         BinaryEntry<T> one = entry(at);
-        Vec<T> loss = one.unweighted(), weight = one.weight;
-        if (at.count < lanes<T>) weight = lane_numbers<T>() < T(at.count) ? weight : 0;
-        Vec<T> term = weight * loss, small = (weight * T(scaled_down)) * loss;
-        return Terms<T, 3>{{term, small, weight > 0 ? weight : 0}};
-      });
-      rows.put(RowLoss, sums[0]);
+        return Terms<T, 1>{{(one.weight * scale) * one.unweighted()}};
+      })[0];
+      rows.put(RowLoss, sum);
       if (!rows.has(Loss) || !rows.settled()) return;
       for (int lane = 0; lane < rows.count; lane++) {
-        double sum = sums[0][lane] < infinity<T> ? sums[0][lane] : sums[1][lane] / scaled_down;
-        rows.run.tally->sums[loss_sum] += sum, rows.run.tally->sums[weight_sum] += sums[2][lane];
+        rows.run.tally->sums[loss_sum] += double(sum[lane]) / scale[lane];
+        rows.run.tally->sums[weight_sum] += weight[lane];
       }
     }
   }

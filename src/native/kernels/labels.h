@@ -53,7 +53,7 @@ struct RowLabels {
     return index < 0 ? not_a_number<T> : found;
   }
 
-  // Such rows are always walked across.
+  // Whether each lane is a row of so few classes that trying them all beats a gather.
   template <class Rows>
   static INLINE bool is_short(const Rows& rows) {
     return !same<typename Rows::Index, int64_t> && rows.length <= short_row;

@@ -79,11 +79,11 @@ INLINE void put_losses(const Rows& rows, const RowLabels<T>& labels, LossTerms<T
   if (rows.template has_any<SampleWeight, ClassWeight, LabelSmoothing, ZLoss>()) {
     LossWeights<T> weights(rows, labels);
     // 0 * inf is 0.
-    auto times = [](Vec<T> factor, Vec<T> term)
-                     LAMBDA { return (factor == 0) & (term == term) ? 0 : factor * term; };
-    loss = 0 - (times(weights.of_target(), terms.log_prob) +
-                times(weights.smoothing, terms.mean_log_prob));
-    z_loss = times(weights.z_loss, terms.logsumexp * terms.logsumexp);
+    auto mul_no_nan = [](Vec<T> factor, Vec<T> term)
+                          LAMBDA { return (factor == 0) & (term == term) ? 0 : factor * term; };
+    loss = 0 - (mul_no_nan(weights.of_target(), terms.log_prob) +
+                mul_no_nan(weights.smoothing, terms.mean_log_prob));
+    z_loss = mul_no_nan(weights.z_loss, terms.logsumexp * terms.logsumexp);
     weight = skipped ? 0 : weights.sample, row_weight = weights.of_class;
     loss = skipped ? 0 : loss, z_loss = skipped ? 0 : z_loss;
   }

@@ -38,7 +38,7 @@ struct Upstream {
         Vec<T> value = own.row_max + log1p_of<T>(own.sum_exp_m1);
         value = greater(value, -value) == infinity<T> ? 0 : value;
         (apart ? untempered : logsumexp) =
-            2 * value * (g * (weights.z_loss * (weights.sample * factor(ZFactor))));
+            value * (2 * g * (weights.z_loss * (weights.sample * factor(ZFactor))));
       }
     }
     label = rows.has(Labels) ? -g * of_target : Vec<T>{}, target = -g * of_target;

@@ -55,7 +55,7 @@ struct WeightedLogSumExp {
       return Terms<T, 2>{{x == origin ? term : 0, x == origin ? 0 : term}};
     });
 
-    // The entries at the origin lead. While they outweigh the rest, log1p keeps the rest.
+    // log(lead + rest) = log(lead) + log1p(rest / lead), where `lead` sums the terms with z = 0.
     Vec<T> lead = sums[0], rest = sums[1], total = lead + rest;
     Mask<T> leads = greater(lead, -lead) > 2 * greater(rest, -rest);
     Vec<T> size = leads ? lead : total;

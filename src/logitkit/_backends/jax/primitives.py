@@ -176,7 +176,7 @@ def _jvp(arrays: Any, tangents: Any, *, params: PrimitiveParams) -> tuple[Any, A
     results = dict(zip(whole.want, found, strict=True))
     changing = tuple(name for name in call.want if grad_of(name) in gradient.operands)
     if gradient.rows_from != "x":
-        operands = {"temperature": operands.get("temperature")}
+        operands = {n: v for n, v in operands.items() if call.record(n).extent != "entry"}
     operands |= {n: r for n, r in results.items() if n in (*gradient.operands, gradient.rows_from)}
     linear, residuals = _split_operands(
         params.backend, call._replace(want=changing).gradient(gradient, requires_grad), operands

@@ -7,16 +7,13 @@ from ..versions import require
 
 require("torch")
 
-import torch  # noqa: E402
-
 from .backend import TORCH, TorchBackend  # noqa: E402
 
 __all__ = ["TORCH", "backend_for"]
 
 
 def backend_for(tensor: Any) -> TorchBackend:
-    if type(tensor) is torch.Tensor:
-        return TORCH
+    """For a subclass of Tensor."""
     if tensor.is_nested:
         import logitkit._backends.torch.jagged as jagged_backend
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._core.alignment import missing_axes
-from ..._core.call import OpCall
+from ..._core.call import OpCall, sum_to_shape
 from ..._core.operation import Operation, grad_of, primal_of
 from ..._core.types import Arrays, Names, Operands
 from ..plans import Runner
@@ -56,7 +56,7 @@ class AutogradState:
             self.forward = call.with_saved(gradient, requires_grad, operands)
             self.backward = call.gradient(gradient, requires_grad)
             if gradient.rows_from != "x" and not keeps_inputs:
-                self.saved = tuple([name for name in names if name == "temperature"])
+                self.saved = tuple([name for name in names if call.record(name).extent != "entry"])
             reads = (gradient.rows_from, *gradient.operands)
             self.saved += tuple([name for name in self.forward.want if name in reads])
             self.constant_results = [name for name in call.want if grad_of(name) not in reads]
@@ -103,12 +103,7 @@ def summed(backend: Any, call: OpCall, found: Any, operands: Operands) -> Arrays
         extent, shape = call.record(primal_of(name)).extent, list(operand.shape)
         for axis in missing_axes(extent, operand.ndim, gradient.ndim, call.axis):
             shape.insert(axis, 1)
-        axes = [axis for axis, size in enumerate(shape) if size != gradient.shape[axis]]
-        if axes:
-            gradient = gradient.sum(axes, dtype=backend.dtypes.widest_float(gradient)).to(
-                gradient.dtype
-            )
-        found[name] = gradient.reshape(operand.shape)
+        found[name] = sum_to_shape(backend, gradient, shape).reshape(operand.shape)  # type: ignore[attr-defined]
     return found
 
 

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private names. `tests/test_torch_internals.py` checks each."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,11 @@ _is_grad_enabled = torch.is_grad_enabled
 has_storage = torch._C._has_storage
 is_transforming = torch._C._are_functorch_transforms_active
 unwrap_if_dead = _FUNCTORCH.unwrap_if_dead
+
+# The active pack and unpack hooks, or None. PyTorch 2.7 cannot tell, so there may always be some.
+saved_tensor_hooks = functools.partial(
+    getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", bool), False
+)
 
 
 def is_exporting() -> bool:
@@ -43,7 +49,7 @@ def in_forward_mode() -> bool:
 
 
 def eager_mode() -> bool | None:
-    """Grad mode, or None under torch.compile or any of the above, which it inlines for speed."""
+    """Whether grad mode is on, in an eager call. None under any transform, tracing or compiling."""
     if (
         _is_compiling()
         or is_transforming()
@@ -94,7 +100,9 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_freed(tensor: Tensor) -> bool:
     """Whether its storage was resized to nothing. PyTorch's own operations then crash."""
-    return is_plain(tensor) and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+    if type(tensor) not in _PLAIN or not has_storage(tensor) or tensor.untyped_storage().nbytes():
+        return False
+    return is_plain(tensor) and tensor.numel() > 0
 
 
 def will_be_plain(tensor: Tensor) -> bool:

@@ -36,7 +36,8 @@ class TorchDtypes(GenericDtypes):
         return torch.get_default_dtype()
 
     def widest_float(self, like: Any) -> DType:
-        return torch.float32 if like.device.type in _MAY_LACK_FLOAT64 else torch.float64
+        lacks = not like.is_cpu and like.device.type in _MAY_LACK_FLOAT64
+        return torch.float32 if lacks else torch.float64
 
     def index(self, like: Array) -> DType:
         return torch.int64

@@ -1,6 +1,5 @@
 """What a plan does for tensors that require a gradient: one kernel forward, and one backward."""
 
-import functools
 from typing import Any
 
 import torch
@@ -30,7 +29,23 @@ def with_gradient(
     if run is None:
         return None
     state.run, state.run_gradient = run, _Backward(state, operands).run
-    return functools.partial(run_with_gradient, state)
+    rank = operands["x"].ndim
+
+    def run_planned(given: Operands) -> Arrays:
+        # Checkpointing runs a call twice, perhaps once with no plan. Both must save equal shapes.
+        if internals.saved_tensor_hooks() is not None:
+            given = _with_full_rank(call, given, rank)
+        return run_with_gradient(state, given)
+
+    return run_planned
+
+
+def _with_full_rank(call: OpCall, operands: Operands, rank: int) -> Operands:
+    full = dict(operands)
+    for name, value in operands.items():
+        if isinstance(value, torch.Tensor):
+            full[name] = with_full_rank(value, call.record(name).extent, rank, call.axis)
+    return full
 
 
 class _Backward:
@@ -40,11 +55,10 @@ class _Backward:
         assert state.backward is not None
         self.backend, self.call, self.grad_names = state.backend, state.backward, state.grad_names
         op, self.rank = self.call.op, operands["x"].ndim
-        # The result that stands in for x has the same shape, dtype and device.
-        self.kernel = KernelCall.runner(
-            self.backend, self.call, {**operands, op.rows_from: operands["x"]}, ()
-        )
         kept = (*state.saved, *state.numbers, *state.grad_names)
+        # A result that stands in for x has the same shape, dtype and device.
+        examples = {n: v for n, v in operands.items() if n in kept} | {op.rows_from: operands["x"]}
+        self.kernel = KernelCall.runner(self.backend, self.call, examples, ())
         self.reads = [(n, n) for n in ("temperature", "where", *op.operands) if n in kept]
         self.reads.append(("x", op.rows_from))
         self.sums = state.requires_grad != ("x",)
@@ -64,12 +78,7 @@ class _Backward:
             except KernelFailure:
                 pass
         if found is None:
-            found = self.backend.dispatch(self.call, self._with_full_rank(operands))
+            found = self.backend.dispatch(
+                self.call, _with_full_rank(self.call, operands, self.rank)
+            )
         return summed(self.backend, self.call, found, operands) if self.sums else found
-
-    def _with_full_rank(self, operands: Operands) -> Operands:
-        call, full = self.call, dict(operands)
-        for name, value in operands.items():
-            if isinstance(value, torch.Tensor):
-                full[name] = with_full_rank(value, call.record(name).extent, self.rank, call.axis)
-        return full

@@ -147,8 +147,8 @@ def loss_grad(
         logsumexp = tl.where(
             tl.abs(plain.row_max) == INF, 0.0, plain.row_max + log1p(plain.sum_exp_m1)
         )
-        of_square = (
-            2 * logsumexp * _scaled(g, options.z_loss * options.sample_weight, z_factor, tile)
+        of_square = logsumexp * _scaled(
+            2 * g, options.z_loss * options.sample_weight, z_factor, tile
         )
         if untempered_stats is None:
             of_total = of_square

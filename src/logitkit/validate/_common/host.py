@@ -34,13 +34,14 @@ FORMATS = {
 
 def as_array(x: Any) -> Any:
     """Leave arrays where they are; give anything else to NumPy."""
+    x = x.__jax_array__() if hasattr(x, "__jax_array__") else x
     return x if compat.is_array_api_obj(x) else np.asarray(x)
 
 
 def require_array(x: Any, argument: str) -> Any:
     """As `as_array`, with a helpful error for a path, a model's output object or a dict."""
-    if compat.is_array_api_obj(x):
-        return x
+    if compat.is_array_api_obj(x) or hasattr(x, "__jax_array__"):
+        return as_array(x)
     kind = f"{argument} is a {type(x).__name__}, not an array"
     if isinstance(x, str | bytes | os.PathLike):
         raise TypeError(
