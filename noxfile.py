@@ -180,7 +180,10 @@ add_gpu_suite("jax-cuda", base("jax[cuda13]"))
 @using("torch")
 def triton(session):
     """The suite through the GPU kernels in Triton's interpreter, then their compilation."""
-    python, parts = shared(session, "torch"), files("tests/gpu", "parts", "quick", "sampler")
+    python, parts = (
+        shared(session, "torch"),
+        files("tests/gpu", "parts", "quick", "sampler", "tiles"),
+    )
     pytest(session, python, backends=["triton"], cover="values")
     pytest(session, python, *parts, backends=["triton"])
     pytest(session, python, "tests/gpu", *(f"--ignore={path}" for path in parts))

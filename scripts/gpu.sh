@@ -38,18 +38,14 @@ tests() {
     rm -f "$out"/{cupy,torch-cuda,jax-cuda,card,check}.log
     # The C++ kernels need not be built, and tensors without values need no card.
     local shared=(tests --ignore=tests/test_kernels.py --ignore=tests/test_torch_devices.py)
-    suite cupy 3 "${shared[@]}" --backend=cupy &
-    suite torch-cuda 5 "${shared[@]}" --backend=torch-cuda &
-    suite jax-cuda 6 "${shared[@]}" --backend=jax-cuda &
-    {
-        suite card 3 tests/gpu/test_card.py "${gpus[@]}" -rPfE
-        suite card 2 tests/gpu/test_{parts,sampler}.py --backend=cupy --backend=torch-cuda
-    } &
-    {
-        step check -m logitkit check --full
-        suite check 2 tests/together/test_agreement.py --backend=numpy "${gpus[@]}"
-    } &
-    wait
+    # Most of the time is compiling, so each library gets all of the cores in turn.
+    for library in torch-cuda cupy jax-cuda; do
+        suite "$library" 16 "${shared[@]}" "--backend=$library"
+    done
+    suite card 16 tests/gpu/test_card.py "${gpus[@]}" -rPfE
+    suite card 16 tests/gpu/test_{parts,sampler,tiles}.py --backend=cupy --backend=torch-cuda
+    suite check 16 tests/together/test_agreement.py --backend=numpy "${gpus[@]}"
+    step check -m logitkit check --full
 }
 
 huge() {

@@ -24,7 +24,7 @@ from logitkit._kernels.triton import launcher
 from logitkit._kernels.triton.recorder import SCRATCH, Buffer
 
 ENTRIES = 2**26
-LENGTHS = [2, 10, 21, 33, 49, 100, 197, 512, 1000, 3000, 16_384, 50_257, 128_256]
+LENGTHS = [2, 10, 49, 197, 512, 3000, 50_257, 128_256]
 CLASSES = [2, 21, 150]
 DTYPES = ["float32", "bfloat16", "float16"]
 

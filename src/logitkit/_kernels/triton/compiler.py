@@ -34,12 +34,14 @@ class Variant(NamedTuple):
     """Nested as the arguments are."""
     constants: tuple[Any, ...]
     warps: int
+    registers: int | None
 
     def __str__(self) -> str:
         return f"{self.kernel.fn.__name__}{self.constants}"
 
     def options(self) -> dict[str, Any]:
-        return {"num_warps": self.warps, "enable_fp_fusion": True, "sanitize_overflow": False}
+        limits = {"num_warps": self.warps, "maxnreg": self.registers}
+        return {**limits, "enable_fp_fusion": True, "sanitize_overflow": False}
 
     def source(self) -> Any:
         fixed: dict[tuple[int, ...], Any]

@@ -133,7 +133,9 @@ class Recorder:
                 for pair in zip(operands, strides, strict=True)
             ),
         )
-        variant = Variant(kernel, parameters, (*flags, tiling.shape), tiling.warps)
+        variant = Variant(
+            kernel, parameters, (*flags, tiling.shape), tiling.warps, tiling.registers
+        )
         programs = count_programs(tiling, axis, operands)
         extent_values = tiling.length, tiling.parts, sizes
         self.launches.append(Launch(variant, programs, extent_values, operands, strides))

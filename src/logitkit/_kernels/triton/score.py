@@ -158,9 +158,8 @@ def _summary(
 def score_parts(
     extent: tl.tuple, x: Operand, temperature: Operand, where: Operand,
     targets: Operand, class_weight: Operand, unit: Operand, parts: Operand, out: Operand,
-    ENTROPY: tl.constexpr, MEAN: tl.constexpr, SHAPE: tl.constexpr,
+    ENTROPY: tl.constexpr, MEAN: tl.constexpr, SHOWN: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    SHOWN: tl.constexpr = where is not None and unit is not None
     span, count = locate_span(extent, x, SHAPE), extent[1]
     tile = span.tile
     scale = scale_of(temperature, tile)
@@ -290,15 +289,16 @@ def launch_score(recorder: Recorder, axis: int, slots: Slots) -> None:
     classes, targets = x.shape[axis], slots.get("targets")
     entropy = "entropy" in slots or "mean_shifted" in slots
     mean = "mean_log_prob" in slots or "mean_stats" in slots
-    unit = 2.0 ** -classes.bit_length() if mean or "shown" in slots else None
+    shown = "shown" in slots
+    unit = 2.0 ** -classes.bit_length() if mean else None
     given = *row_operands(slots), targets, slots.get("class_weight"), unit
-    sections = SECTIONS if entropy or unit or targets is not None else 2
+    sections = SECTIONS if entropy or mean or shown or targets is not None else 2
     others = slots.get("where"), targets, slots.get("class_weight")
     reach = tiling.REDUCE_MORE if mean or any(others) else tiling.REDUCE
     tiles = tiling.for_rows(axis, reach, x, *others)
     while tiles.parts > 1:
         out = recorder.per_row(x, axis, tiles.parts * sections)
-        recorder.start(score_parts, tiles, axis, *given, parts, out, flags=(entropy, mean))
+        recorder.start(score_parts, tiles, axis, *given, parts, out, flags=(entropy, mean, shown))
         parts, tiles = out, tiling.plain(tiles.parts)
     labels = slots.get("labels"), ignore_index_of(slots), classes
     flags = entropy, mean, stats is not None and stats.shape[axis] > AT_LABEL.value

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 VECTOR_BYTES, VECTOR_ENTRIES = 16, 8
 _WARP, _BLOCK, LARGEST_BLOCK = 32, 128, 512  # In threads.
 _CARD = 2**17  # About how many threads keep a large card busy.
+_REGISTERS, _MOST_REGISTERS = 65_536, 128  # Of a program, and of a thread.
 _SECTOR_BYTES = 32
 _SMALLEST_TILE = 1024
 _MOST_CHUNKS = 32  # They are unrolled.
@@ -46,18 +47,20 @@ class Reach(NamedTuple):
     """The longest row that a program holds at once."""
     loops: int = 0
     """For a kernel that reads a longer row twice, in one program: the entries for each thread."""
+    crowded: bool = False
+    """Given no limit on its registers, the assembler spills a few to reach a round number."""
 
 
 SOFTMAX = Reach(32, 6, 1.8, 16_384, loops=64)
-SOFTMAX_GRAD = Reach(24, 4, 1.6, 8192, loops=64)
+SOFTMAX_GRAD = Reach(24, 4, 1.6, 8192, loops=64, crowded=True)
 REDUCE = Reach(64, 15, 1.5, 16_384)
-REDUCE_MORE = Reach(24, 8, 1.5, 4096)
-PICK = Reach(64, 30, 1.6, 16_384)
+REDUCE_MORE = Reach(24, 8, 1.5, 4096)  # With a mask, targets or smoothing.
 ENTRYWISE = Reach(24, 7, 1.8, 3072)
-KL = Reach(18, 5, 1.1, 255, loops=128)
-PICK_GRAD = Reach(40, 25, 1.8, 8192)
+PICK = Reach(64, 30, 1.6, 4096)
+PICK_GRAD = Reach(48, 25, 1.8, 8192, crowded=True)
 BINARY = Reach(32, 6, 1.3, 4096)
-WEIGHTED = Reach(40, 9, 1.3, 4096)
+WEIGHTED = Reach(40, 9, 1.3, 16_384)
+KL = Reach(20, 5, 1.1, 255, loops=128)
 KL_GRAD = Reach(16, 3, 1.6, 2048)
 
 
@@ -83,18 +86,27 @@ class Tiling(NamedTuple):
     length: int
     parts: int
     """How many programs share a row."""
+    registers: int | None = None
+    """The most that a thread may use."""
 
 
 def for_rows(axis: int, reach: Reach, x: "Buffer", *others: "Buffer | None") -> Tiling:
     """`others` are the kernel's other arrays that have a value for each entry."""
+    tiles = _choose(axis, reach, [x, *(other for other in others if other is not None)])
+    registers = min(_MOST_REGISTERS, _REGISTERS // (tiles.warps * _WARP))
+    return tiles._replace(registers=registers) if reach.crowded else tiles
+
+
+def _choose(axis: int, reach: Reach, arrays: list["Buffer"]) -> Tiling:
+    x = arrays[0]
     length, small = x.shape[axis], x.size <= SMALL_CALL
     inner = [step for at, step in enumerate(x.strides) if at != axis and x.shape[at] > 1][-1:]
     if inner and 0 < abs(inner[0]) < abs(x.strides[axis]):
-        reach = reach._replace(held=min(reach.held, 16)) if small else reach
+        reach = reach._replace(held=min(reach.held, 16 if small else 56))  # Each needs an address.
         return _side_by_side(length, abs(x.strides[axis] // inner[0]), reach)
     if small:
         return plain(length, reach.whole)
-    vectors = _vectors(axis, [x, *(other for other in others if other is not None)])
+    vectors = _vectors(axis, arrays)
     if length <= reach.whole:
         return _whole(length, vectors, x.itemsize, reach)
 
