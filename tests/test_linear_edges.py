@@ -47,6 +47,18 @@ def test_recomputed_logits_keep_a_saturated_row_saturated(backend, name, options
     assert_no_gradient(backend, name, 3, 300, chunk_size=1, **options)
 
 
+@pytest.mark.needs("grad")
+def test_tied_maxima_at_temperature_0_have_a_gradient_of_0(backend):
+    """Recomputed, some of the ties round to above the saved maximum."""
+    h, w = normal(8, 512, scale=1), np.tile(normal(3, 512, scale=512**-0.5, seed=1), (100, 1))
+    labels = np.int32((h @ w[:3].T).argmax(-1))
+
+    def loss(h, w):
+        return lk.linear_cross_entropy(h, w, labels, temperature=0.0, chunk_size=1)
+
+    assert not any(gradient.any() for gradient in backend.grad(loss, h, w))
+
+
 @pytest.mark.large
 @pytest.mark.needs("grad", "default")
 def test_a_greedy_token_among_many_has_a_gradient_of_0(backend):
@@ -83,6 +95,12 @@ def test_a_scale_or_cap_beyond_the_range_of_float16(backend, dtype, as_array, sc
         right = oracle.grad(exact, h, w, upstream=upstream)
         for found, expected in zip(backend.grad(ours, h, w, upstream=upstream), right, strict=True):
             assert_close(found, expected, atol=2e-3 * np.abs(expected).max())
+
+
+def test_the_cap_is_accurate_from_small_logits_to_saturated_ones(backend):
+    h, labels = f32(np.geomspace(0.01, 400, 200)[:, None]), np.ones(200, np.int32)
+    found = backend.run(lk.linear_log_prob, h, f32([[1], [0]]), labels, softcap=30.0)
+    assert_close(found, -np.logaddexp(0, 30 * np.tanh(h[:, 0].astype(float) / 30)), rtol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32"])

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import logitkit as lk
-from logitkit._backends.torch import kernels
+from logitkit._backends.torch import kernels, parts
 from logitkit._kernels import triton
 
 pytestmark = [pytest.mark.needs("torch", "default", "quick"), pytest.mark.pinned]
@@ -93,10 +93,10 @@ PER_TOKEN = {
 }
 
 
-def measured(function, shape, arrays, heads=1):
+def measured(function, shape, arrays, heads=1, size=None):
     """Check all that holds for every call, and return the number of products."""
     tokens, features, classes = shape
-    leaves, size = [a for a in arrays if a.requires_grad], arrays[0].itemsize
+    leaves, size = [a for a in arrays if a.requires_grad], size or arrays[0].itemsize
     with Costs(features, arrays) as costs:
         torch.autograd.grad(function(*arrays), leaves)
     assert not costs.others
@@ -125,6 +125,13 @@ def test_a_mean_takes_as_many_products_as_the_plain_code(shape, function, traine
 )
 def test_a_mean_in_other_dtypes(shape, dtype, products):
     assert measured(loss, shape, head(shape, dtype)) == products
+
+
+@pytest.mark.parametrize("shape", [GPT2, LLAMA, GEMMA], ids=str)
+def test_a_mean_under_autocast(shape, monkeypatch):
+    # Meta tensors have no autocast, so this gives its answer.
+    monkeypatch.setattr(parts.TorchDtypes, "of_product", lambda *_: torch.bfloat16)
+    assert measured(loss, shape, head(shape, torch.float32), size=2) == 3
 
 
 @pytest.mark.parametrize("name", PER_TOKEN)
