@@ -15,7 +15,8 @@ import logitkit as lk
 from benchmarks.cases import CASES
 from benchmarks.frameworks.torch import Eager
 from benchmarks.shapes import Shape
-from logitkit._kernels.triton import launcher
+from logitkit._kernels.triton import launcher, tiling
+from logitkit._kernels.triton.recorder import Buffer
 
 ROW_FUNCTIONS = (
     *("softmax", "log_softmax", "logsumexp", "entropy", "kl_divergence", "log_prob"),
@@ -164,6 +165,23 @@ def test_a_launch_makes_its_own_device_current(started):
     memory, x = TwoCards(), np.empty((4, 8), "float32")
     launcher.TritonLauncher(memory, 1).launch("softmax", 1, {"x": x, "output": x})
     assert (len(started), memory.current) == (1, 0)
+
+
+def test_every_tile_covers_its_rows():
+    rng = np.random.default_rng(0)
+    reaches = [reach for reach in vars(tiling).values() if isinstance(reach, tiling.Reach)]
+    for _ in range(3000):
+        length, rows, beside = (round(2 ** rng.uniform(0, most)) for most in (20, 20, 8))
+        steps = [(length + rng.integers(2), 1), (1, beside), (2, 3)][rng.integers(3)]
+        dtype = rng.choice(["float32", "bfloat16"])
+        x = Buffer(1, dtype, (rows, length), tuple(map(int, steps)), rng.random() < 0.9)
+        tile, warps, _, parts, _ = tiling.for_rows(1, reaches[rng.integers(len(reaches))], x)
+        body = length - length % tile.vector
+        assert all(size.bit_count() == 1 for size in (tile.rows, tile.width, warps))
+        assert tile.loops or parts * tile.chunks * tile.width >= body
+        assert tile.peels or body == length
+        assert tile.full * tile.width <= max(length - tile.peels * (2 * tile.vector - 2), 0)
+        assert not tile.peels or tile.width // tile.vector >= 2 * tile.vector - 2
 
 
 def test_a_column_beyond_32_bits_gets_a_wide_stride(started):

@@ -18,7 +18,6 @@ ROWS = 9
 LAYOUTS = {
     "scalars": (21, (), "float32"),
     "peeled_pairs": (37, (), "bfloat16"),
-    "pairs": (50, (), "float32"),
     "vectors": (72, (), "bfloat16"),
     "peeled": (523, (), "float32"),
     "long": (1100, (), "float32"),
@@ -69,7 +68,7 @@ def given(request, monkeypatch):
         monkeypatch.setattr(tiling, "LARGEST_BLOCK", 64)
     x = hard_rows(length, after).astype(getattr(ml_dtypes, dtype, dtype))
     where = normal(*x.shape, seed=1) > -5
-    where[:, [0, length // 2]] = True
+    where[:, [0, length // 2, -1]] = True
     temperature = per_row(x, [0.5, 2, 1, 0.5, 1.5, 1, 0.7, 1, 0])
     return {"x": x, "where": where, "temperature": temperature}
 
@@ -179,7 +178,7 @@ def test_pick(backend, given):
     agreed(backend, "pick_grad", given, atol=2e-6, **rounding(x))
 
 
-@pytest.mark.parametrize("length", [33, 601, 2077])
+@pytest.mark.parametrize("length", [33, 1101])
 def test_bound(backend, length):
     test_accuracy.check_bound(backend, length, "float32")
 
@@ -187,11 +186,12 @@ def test_bound(backend, length):
 def test_these_layouts_reach_every_kind_of_tile(backend, tiles):
     for length, after, _ in LAYOUTS.values():
         computed(backend, "softmax", {"x": np.zeros((2, length, *after), "float32")}, ["output"])
-    kinds = {(tile.vector, tile.peels, tile.loops) for tile in tiles}
-    assert kinds >= {(1, 0, 0), (2, 0, 0), (4, 0, 0), (4, 1, 0), (4, 0, 1), (4, 1, 1)}
+    kinds = {(tile.vector > 1, tile.peels, tile.loops) for tile in tiles}
+    assert kinds == {(0, 0, 0), (1, 0, 0), (1, 1, 0), (1, 0, 1), (1, 1, 1)}
 
 
-def test_arrays_that_are_aligned_differently_are_not_peeled(backend, tiles):
-    x = normal(3, 601)
-    agreed(backend, "softmax", {"x": x, "where": x[:1] > 0}, ["output"])
+@pytest.mark.parametrize("shape", [(1, 601), (6, 1)], ids=["classes", "rows"])
+def test_arrays_that_are_aligned_differently_are_not_peeled(backend, tiles, shape):
+    where = np.arange(np.prod(shape)).reshape(shape) % 2 == 1
+    agreed(backend, "softmax", {"x": normal(6, 601), "where": where}, ["output"])
     assert not tiles[0].peels

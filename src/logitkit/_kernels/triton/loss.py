@@ -13,7 +13,7 @@ from ..._definitions.loss_weights import OPTIONS
 from ..._definitions.losses import SUM_TOLERANCE
 from . import tiling
 from .chunks import locate_span
-from .recorder import Recorder, Slots, named
+from .recorder import Recorder, Slots, joined_axes, named
 from .score import CLASS_WEIGHTS, ignore_index_of, launch_score
 from .score_grad import label_term, launch_score_grad, saved_row, weighted_term, write_gradient
 from .shift import bounds_of, in_range, log1p, mul_no_nan, nan_where
@@ -188,7 +188,8 @@ def launch_loss(recorder: Recorder, axis: int, slots: Slots) -> None:
     given = slots | scores | {"log_prob": scores[of_target], "classes": x.shape[axis]}
     given["ignore_index"] = ignore_index_of(slots)
     operands = named(weigh_losses, given, "log_prob", "losses")
-    tiles = tiling.Tiling(tiling.TileShape(1024, 1), 8, 1, 1)
+    warps = 2 if joined_axes(axis, tuple(operands))[0][0] <= 256 else 8
+    tiles = tiling.Tiling(tiling.TileShape(128 * warps, 1), warps, 1, 1)
     terms = 4 if "z_loss" in slots else 2
     start_with_totals(recorder, weigh_losses, tiles, axis, slots, terms, *operands)
 

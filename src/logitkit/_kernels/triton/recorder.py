@@ -117,7 +117,7 @@ class Recorder:
         The others are None, a `Number`, a Python number that the layouts decide, or a `Buffer`
         that has the first one's rank and broadcasts to its rows, or has no axes.
         """
-        sizes, strides = _joined_axes(axis, operands)
+        sizes, strides = joined_axes(axis, operands)
         # Rows are loaded in vectors along them, or across them where they lie side by side.
         across, vector = strides[0][1] == 1, getattr(tiling.shape, "vector", 1)
         divisor = VECTOR_ENTRIES if vector == 1 else vector
@@ -148,11 +148,11 @@ def named(kernel: Any, slots: Slots, first: str, last: str) -> list[Any]:
 
 
 def count_programs(tiling: Tiling, axis: int, operands: tuple[Any, ...]) -> int:
-    sizes, _ = _joined_axes(axis, operands)
+    sizes, _ = joined_axes(axis, operands)
     return tiling.parts * -(-sizes[0] // tiling.shape[0]) * math.prod(sizes[1:])
 
 
-def _joined_axes(axis: int, operands: tuple[Any, ...]) -> tuple[Shape, tuple[Shape, ...]]:
+def joined_axes(axis: int, operands: tuple[Any, ...]) -> tuple[Shape, tuple[Shape, ...]]:
     """The sizes of the batch axes, and the `Launch.strides`."""
     shape = operands[0].shape
     buffers = {at: each for at, each in enumerate(operands) if isinstance(each, Buffer)}

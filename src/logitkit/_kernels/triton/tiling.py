@@ -182,7 +182,7 @@ def _looping(length: int, vectors: list[tuple[int, bool]], each: int) -> Tiling:
 def _side_by_side(length: int, beside: int, reach: Reach) -> Tiling:
     """Where `beside` rows interleave in memory, neighbouring threads take neighbouring rows."""
     rows, held = min(next_power_of_2(beside), _WARP), reach.held
-    width = min(next_power_of_2(cdiv(length, held)), LARGEST_BLOCK // rows)
+    width = min(next_power_of_2(cdiv(length, held)), LARGEST_BLOCK // max(rows, 2))
     rows = min(rows, LARGEST_BLOCK // 2 // width)  # More would meet in too much shared memory.
     width = max(width, min(_BLOCK // next_power_of_2(beside), _power_below(length)))
     parts = cdiv(length, held * width)
@@ -195,7 +195,7 @@ def _side_by_side(length: int, beside: int, reach: Reach) -> Tiling:
 
 
 def _is_dense(array: "Buffer", axis: int) -> bool:
-    return array.aligned and array.strides[axis] == 1
+    return array.aligned and array.strides[axis] == 1 and array.shape[axis] > 1
 
 
 def _steps(array: "Buffer", axis: int) -> list[int]:
