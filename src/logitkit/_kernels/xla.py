@@ -47,12 +47,12 @@ def _folded_sum(
 
 
 def _positive_sum(values: Array, axis: int) -> Array:
-    """The select keeps the steps before it in one loop; XLA would store each of their terms."""
+    """The select makes XLA fuse the sum with what computes `values`, and not store them."""
     return _plain_sum(jnp.where(values > 0, values, 0), axis)
 
 
 def _two_part_sum(values: Array, axis: int) -> Array:
-    """The coarse parts add exactly, and what is left of each term is small."""
+    """Split off each term's multiple of 1/256. Those add exactly, and the rest is small."""
     coarse = jnp.where(jnp.abs(values) < 2**15, jnp.round(values * 256) / 256, 0)
     return coarse.sum(axis, keepdims=True) + (values - coarse).sum(axis, keepdims=True)
 
