@@ -112,7 +112,7 @@ def test_gradients_of_weights_by_token(backend, reduction):
         assert_close(ours, expected, atol=2e-6 * np.abs(expected).max())
 
 
-@pytest.mark.needs("grad")
+@pytest.mark.needs("grad", "default")
 def test_a_sample_weight_of_0_has_its_gradient_where_the_loss_is_finite(backend):
     hidden, weights = HIDDEN.copy(), f32([[0, 0, 1, 2], [1, 0, 1, 1]])
     hidden[0, 1] = np.nan
@@ -129,6 +129,7 @@ def test_a_sample_weight_of_0_has_its_gradient_where_the_loss_is_finite(backend)
     assert_close(of_weight, right, atol=1e-6 * np.abs(right).max())
 
 
+@pytest.mark.needs("quick")
 def test_scaling_the_class_weights_leaves_the_z_loss_alone(backend):
     options = {"class_weight": [0.01, 0.01], "z_loss": 1e-4}
     loss = backend.run(lk.linear_cross_entropy, f32([[10]]), f32([[1], [1]]), [0], **options)

@@ -40,14 +40,14 @@ def assert_no_gradient(backend, name, tokens, classes, **options):
         assert not gradient.any()
 
 
-@pytest.mark.needs("grad")
+@pytest.mark.needs("grad", "default")
 @pytest.mark.parametrize("name", SATURATED)
 @pytest.mark.parametrize("options", COLD.values(), ids=COLD)
 def test_recomputed_logits_keep_a_saturated_row_saturated(backend, name, options):
     assert_no_gradient(backend, name, 3, 300, chunk_size=1, **options)
 
 
-@pytest.mark.needs("grad")
+@pytest.mark.needs("grad", "quick")
 def test_tied_maxima_at_temperature_0_have_a_gradient_of_0(backend):
     """Recomputed, some of the ties round to above the saved maximum."""
     h, w = normal(8, 512, scale=1), np.tile(normal(3, 512, scale=512**-0.5, seed=1), (100, 1))
@@ -60,7 +60,7 @@ def test_tied_maxima_at_temperature_0_have_a_gradient_of_0(backend):
 
 
 @pytest.mark.large
-@pytest.mark.needs("grad", "default")
+@pytest.mark.needs("grad", "default", "quick")
 def test_a_greedy_token_among_many_has_a_gradient_of_0(backend):
     h, w = normal(132, 512, scale=1), normal(32_000, 512, scale=512**-0.5, seed=1)
     labels, temperature = np.int32((h @ w.T).argmax(-1)), f32(np.arange(132) != 131)
@@ -73,6 +73,7 @@ def test_a_greedy_token_among_many_has_a_gradient_of_0(backend):
     assert np.array_equal(of_hidden.any(-1), temperature > 0)
 
 
+@pytest.mark.needs("default")
 @dtypes("float16")
 @pytest.mark.parametrize("as_array", [False, True])
 @pytest.mark.parametrize(("scale", "cap"), [(1, 1e5), (1, 1e30), (2**17, None), (2**17, 30)])
@@ -97,6 +98,7 @@ def test_a_scale_or_cap_beyond_the_range_of_float16(backend, dtype, as_array, sc
             assert_close(found, expected, atol=2e-3 * np.abs(expected).max())
 
 
+@pytest.mark.needs("default")
 def test_the_cap_is_accurate_from_small_logits_to_saturated_ones(backend):
     h, labels = f32(np.geomspace(0.01, 400, 200)[:, None]), np.ones(200, np.int32)
     found = backend.run(lk.linear_log_prob, h, f32([[1], [0]]), labels, softcap=30.0)
@@ -112,6 +114,7 @@ def test_a_quantised_weight_is_refused(backend, dtype):
         backend.run(lk.linear_kl_divergence, HIDDEN, WEIGHT, HIDDEN, quantised)
 
 
+@pytest.mark.needs("quick")
 def test_integer_masks_and_boolean_labels(backend):
     where, labels = np.int32([2, -1, 0, 1, 0, 1, 1]), np.arange(5) % 2 == 0
     logits = oracle.head(HIDDEN, WEIGHT)
@@ -123,6 +126,7 @@ def test_integer_masks_and_boolean_labels(backend):
     assert_close(found, oracle.kl_divergence(logits, logits * 0) * (where[:5] != 0), rtol=5e-6)
 
 
+@pytest.mark.needs("quick")
 def test_a_list_of_integers_is_no_quantised_weight(backend):
     assert_close(backend.run(lk.linear_log_prob, f32([[1]]), [[2], [2]], [0]), [-np.log(2)])
 
@@ -185,7 +189,7 @@ def test_jax_products_have_the_precision_of_their_call(backend, transform, outsi
     }
 
 
-@pytest.mark.needs("jax")
+@pytest.mark.needs("jax", "default")
 def test_jax_head_in_64_bit_mode_inside_jit(backend):
     from logitkit._backends.jax.internals import enable_x64
 

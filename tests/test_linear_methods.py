@@ -36,6 +36,7 @@ def miniature(backend, monkeypatch):
         yield
 
 
+@pytest.mark.needs("quick")
 @pytest.mark.usefixtures("miniature")
 @each(["losses", "entropy", "kl"])
 def test_padded_classes_and_features_change_nothing(backend, name):
@@ -57,7 +58,7 @@ def in_float64(h, w, labels, upstream):
     return g @ w, g.T @ h
 
 
-@pytest.mark.needs("grad")
+@pytest.mark.needs("grad", "default")
 @pytest.mark.usefixtures("miniature")
 @pytest.mark.parametrize("reduction", ["sum", "none"], ids=["precomputed", "recomputed"])
 @pytest.mark.parametrize("masked", [False, True])
@@ -117,7 +118,7 @@ def test_three_products_on_a_cpu(backend, tokens, autocast):
 
 
 @pytest.mark.large
-@pytest.mark.needs("default")
+@pytest.mark.needs("default", "quick")
 @dtypes("float32", "bfloat16")
 def test_a_bias_scale_and_cap_on_more_logits_than_a_cache_holds(backend, dtype):
     h, w = (np.round(normal(n, 2, scale=4, seed=n)).clip(-8, 8) / 4 for n in (70, 16_001))
@@ -131,7 +132,7 @@ def test_a_bias_scale_and_cap_on_more_logits_than_a_cache_holds(backend, dtype):
     assert_close(found, right)
 
 
-@pytest.mark.needs("grad")
+@pytest.mark.needs("grad", "quick")
 @dtypes("bfloat16")
 def test_a_saturated_cap_passes_no_gradient_even_if_the_dtype_cannot_hold_it(backend, dtype):
     def loss(h, w):

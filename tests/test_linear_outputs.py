@@ -32,6 +32,7 @@ def with_argmax(name, h, w, y, **options):
     return function(h, w, y, return_argmax=True, **options)
 
 
+@pytest.mark.needs("default")
 @each(["loss", "log_prob", "several"])
 @pytest.mark.parametrize("size", [2, None])
 def test_the_top_class(backend, name, size):
@@ -42,6 +43,7 @@ def test_the_top_class(backend, name, size):
     assert np.array_equal(found, np.where(LABELS == -100, -100, logits.argmax(-1)))
 
 
+@pytest.mark.needs("quick")
 def test_the_top_class_of_ties_and_of_tokens_that_do_not_count(backend):
     def argmax(h):
         weight, labels = f32([[0], [1], [1], [-1], [-1]]), np.int32([[0, 0, 0], [0, 7, 0]])
@@ -53,7 +55,7 @@ def test_the_top_class_of_ties_and_of_tokens_that_do_not_count(backend):
     assert found.tolist() == [[1, 3, 0], [7, 7, 7]]
 
 
-@pytest.mark.needs("grad")
+@pytest.mark.needs("grad", "quick")
 @each(["loss", "log_prob", "several"])
 @pytest.mark.parametrize("size", [1, None])
 def test_asking_for_the_top_class_changes_no_gradient(backend, name, size):
@@ -79,6 +81,7 @@ def several(m, h, w, b, t, entropy, size):
     return np.where(INDICES == -100, 0, picked) + bonus[:, None]
 
 
+@pytest.mark.needs("quick")
 @pytest.mark.parametrize("entropy", [False, True])
 @pytest.mark.parametrize("size", [2, None])
 def test_several_indices(backend, entropy, size):
@@ -90,7 +93,7 @@ def several_of(m, entropy, size, *fixed):
     return lambda *arrays: several(m, *arrays, *fixed, entropy, size)
 
 
-@pytest.mark.needs("grad")
+@pytest.mark.needs("grad", "default")
 @pytest.mark.parametrize("entropy", [False, True])
 @pytest.mark.parametrize("size", [2, None])
 @pytest.mark.parametrize("trained", [1, 3, 4], ids=["hidden", "layer", "temperature"])
@@ -102,19 +105,15 @@ def test_gradients_of_several_indices(backend, entropy, size, trained):
     assert_gradients(found, oracle.grad(exact, HIDDEN, *given, upstream=UPSTREAM))
 
 
-@pytest.mark.needs("raises")
+@pytest.mark.needs("raises", "quick")
 def test_one_bad_index_among_several_is_named(backend):
     with pytest.raises(ValueError, match="indices is 7 in row 1"):
         backend.run(lk.linear_log_prob, HIDDEN[:2], WEIGHT, [[0, 1], [2, 7]])
 
 
-@pytest.mark.needs("marks")
+@pytest.mark.needs("marks", "default")
 def test_one_bad_index_among_several_spoils_its_token_alone(backend):
-    def both(h, w, y):
-        log_prob, entropy = lk.linear_log_prob(h, w, y, return_entropy=True)
-        return log_prob[:, 0] * 0 + entropy, log_prob[:, 0]
-
-    for at in range(2):
-        function = backend.traced(lambda *arrays, at=at: both(*arrays)[at])
-        found = backend.run(function, HIDDEN[:2], WEIGHT, np.int32([[0, 1], [2, 7]]))
-        assert np.isnan(found).tolist() == [False, True]
+    function = backend.traced(lambda *arrays: lk.linear_log_prob(*arrays, return_entropy=True))
+    found = function(*map(backend.asarray, (HIDDEN[:2], WEIGHT, np.int32([[0, 1], [2, 7]]))))
+    log_prob, entropy = (np.isnan(backend.to_numpy(result)).tolist() for result in found)
+    assert (log_prob, entropy) == ([[False, False], [True, True]], [False, True])

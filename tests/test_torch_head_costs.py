@@ -161,8 +161,7 @@ def test_a_flop_counter_sees_the_same_products(shape, checkpointed):
     assert counter.get_total_flops() == products * 2 * shape[0] * shape[1] * shape[2]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_compiled_head_takes_the_same_products(dynamic):
+def test_a_compiled_head_takes_the_same_products(pytestconfig):
     """A custom operator runs no code on meta tensors, so this reads which gradient it was given."""
     from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
@@ -172,7 +171,7 @@ def test_a_compiled_head_takes_the_same_products(dynamic):
         seen.extend(each for call in calls for each in call if str(each).startswith("linear"))
         return make_boxed_func(graph)
 
-    seen = []
+    seen, dynamic = [], pytestconfig.getoption("--full")  # Dynamic sizes take seconds to trace.
     torch.compiler.reset()
     options = {"backend": aot_autograd(fw_compiler=note), "fullgraph": True, "dynamic": dynamic}
     for function in (loss, PER_TOKEN["entropy"]):
