@@ -202,3 +202,17 @@ def test_jax_head_in_64_bit_mode_inside_jit(backend):
     (right,) = oracle.grad(lambda h: oracle.cross_entropy(oracle.head(h, WEIGHT), LABELS), HIDDEN)
     assert_close(value, LOSS, rtol=1e-7)
     assert_close(gradient, right, rtol=1e-7)
+
+
+@pytest.mark.needs("grad", "default")
+def test_a_mapped_scale_and_cap_stay_with_their_examples(backend):
+    """As many examples as classes, so that a factor on the wrong axis would still broadcast."""
+    h, factors = backend.asarray(HIDDEN), f32(np.arange(1, 8))
+
+    def loss(factor):
+        return lk.linear_cross_entropy(h, WEIGHT, LABELS, logit_scale=factor, softcap=2 * factor)
+
+    vmap = backend.jax.vmap if backend.has("jax") else backend.xp.vmap
+    logits = [oracle.head(HIDDEN, WEIGHT, logit_scale=f, softcap=2 * f) for f in range(1, 8)]
+    found = backend.to_numpy(vmap(loss)(backend.asarray(factors)))
+    assert_close(found, [oracle.cross_entropy(z, LABELS) for z in logits])

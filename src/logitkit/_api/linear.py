@@ -289,11 +289,9 @@ def _layer(
             f"{side}hidden is a nested tensor, but must be a dense one; pass its tokens as "
             f"{side}hidden.contiguous().values(), and do the same for each nested argument"
         )
-    typed, weight = (
-        hasattr(weight, "dtype"),
-        as_operand(backend, rows.x, side + "weight", weight, REAL),
-    )
-    if typed and _is_quantised(backend, weight.dtype, hidden.dtype):
+    listed = isinstance(weight, (list, tuple))  # Python's integers are not quantised.
+    weight = as_operand(backend, rows.x, side + "weight", weight, REAL)
+    if not listed and _is_quantised(backend, weight.dtype, hidden.dtype):
         raise TypeError(
             f"{side}weight has dtype {weight.dtype} but {side}hidden has {hidden.dtype}; "
             "dequantise the weight with its scales first, or cast it if it has none"

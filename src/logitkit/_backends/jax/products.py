@@ -1,4 +1,4 @@
-"""The matrix products and loops of a linear head, in JAX. A loop is one loop of the program."""
+"""The matrix products and loops of a linear head, in JAX."""
 
 import math
 from collections.abc import Callable

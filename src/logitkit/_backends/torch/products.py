@@ -18,7 +18,7 @@ from . import internals
 
 _CACHE_LINE, _HUGE_PAGE = 64, 2**21
 _WIDENED_BLOCK = 1024
-# Until 2.10, addmm's `out_dtype` wanted the sum in half precision too. 2.11 is known to work.
+# At first addmm's `out_dtype` refused a float32 sum, and ROCm has refused it altogether.
 _ADDS_IN_FLOAT32 = torch.__version__ >= "2.11" and torch.version.hip is None
 
 

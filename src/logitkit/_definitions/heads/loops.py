@@ -237,8 +237,10 @@ def _method(operands: Operands) -> Method:
 
 
 def _factors(head: Head, tile: Operands) -> Operands:
-    given = {"scale": tile.get(head.scale), "softcap": tile.get(head.softcap)}
-    return {name: value for name, value in given.items() if value is not None}
+    """The scale and cap that are given. An array gets the logits' rank, as `vmap` needs."""
+    given: Operands = {"scale": tile.get(head.scale), "softcap": tile.get(head.softcap)}
+    given = {name: value for name, value in given.items() if value is not None}
+    return {n: v[None, None] if getattr(v, "ndim", 2) == 0 else v for n, v in given.items()}
 
 
 def _without_skipped(ops: HeadOps, backend: Backend, tile: Operands) -> Operands:
