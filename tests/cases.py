@@ -119,6 +119,7 @@ CALLS = SMOOTH_CALLS | {
     "sample": lambda x, a: lk.sample(x, seed=2**63 + 5, step=3, num_samples=2),
     "sample_numbers": lambda x, a: lk.sample(x, temperature=0.5, top_k=3, top_p=0.9, seed=1),
     "sample_options": lambda x, a: lk.sample(x, seed=a["labels"], step=a["count"], **_filters(a)),
+    "sample_log_prob": lambda x, a: lk.sample(x, seed=1, return_log_prob=True, **_filters(a))[1],
 }
 
 
