@@ -17,6 +17,16 @@ LENGTH = 4400  # Just long enough for a histogram. A top-k up to 10 needs none.
 KINDS = ("normal", "power_law", "flat", "equal", "few_live", "bfloat16", "on_edges", "ascending")
 
 
+@pytest.fixture(autouse=True)
+def _dirty_scratch(backend, monkeypatch):
+    """Fresh memory is often zero, which would hide a read of scratch that nothing has written."""
+    if backend.library == "torch":
+        from logitkit._backends.torch.kernels import _Memory
+
+        empty = _Memory.empty
+        monkeypatch.setattr(_Memory, "empty", lambda *arguments: empty(*arguments).fill_(0x7B))
+
+
 def row(kind, length, rng):
     x = f32(rng.normal(size=length) * rng.uniform(1, 4))
     if kind == "power_law":
