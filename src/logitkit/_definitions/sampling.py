@@ -46,9 +46,6 @@ def sample(
         else:
             found = draw_batch(rows, want, number_rows=True, **operands)
         _check_draws(rows, found["draws"])
-        if return_log_prob and not backend.is_eager():
-            # torch.compile would otherwise look for a gradient of the kernel, which has none.
-            found = {**found, "log_probs": backend.stop_gradient(found["log_probs"])}
     if num_samples is None:
         results = [backend.reduce.squeeze(found[name], axis) for name in want]
     else:

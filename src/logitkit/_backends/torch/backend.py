@@ -95,7 +95,8 @@ class TorchBackend(GenericBackend):
         """Run a call under plain autograd."""
         names, requires_grad = tensor_names(call, operands)
         if not requires_grad:
-            return evaluate(call, operands)
+            with torch.no_grad():  # A draw's logits may require a gradient that it does not have.
+                return evaluate(call, operands)
         gradient = call.op.gradient_for(operands, requires_grad)
         if gradient is None or not (
             call.op.rowwise or call.op.loops or self._serves(call, operands)
