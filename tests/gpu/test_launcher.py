@@ -167,6 +167,16 @@ def test_a_launch_makes_its_own_device_current(started):
     assert (len(started), memory.current) == (1, 0)
 
 
+def test_only_an_aligned_address_is_promised_to_the_compiler(started):
+    """A card would fault on a vector load from any other."""
+    each, memory = launcher.TritonLauncher(HostMemory(), 0), np.empty(40, "float32")
+    for offset in range(8):
+        x = memory[offset : offset + 32].reshape(4, 8)
+        each.launch("softmax", 1, {"x": x, "output": x})
+        pointer = started[-1][0].parameters[1][0]
+        assert pointer.known == (None if x.ctypes.data % 16 else 16)
+
+
 def test_every_tile_covers_its_rows():
     rng = np.random.default_rng(0)
     reaches = [reach for reach in vars(tiling).values() if isinstance(reach, tiling.Reach)]

@@ -83,7 +83,8 @@ def is_column(chunk: Chunk, column: Values) -> Values:
 
 @triton.jit
 def _store(chunk: Chunk, outputs: tl.tuple, values: tl.tuple) -> None:
-    for at in tl.static_range(len(outputs)):
+    OUTPUTS: tl.constexpr = len([0 for _ in outputs])  # In Triton 3.6, len refuses a None.
+    for at in tl.static_range(OUTPUTS):
         if outputs[at] is not None:
             pointers, rounded = (
                 _address(outputs[at], chunk, 0),
@@ -161,15 +162,16 @@ def one_turn(
 ) -> tl.tuple:  # fmt: skip
     """The chunks from `start` on. Returns each thread's own sums or maxima."""
     CHUNKS: tl.constexpr = SHAPE.chunks
+    OUTPUTS: tl.constexpr = len([0 for _ in outputs])
     found = ()
     for at in tl.static_range(CHUNKS):
         found += (_at_chunk(STEP, given, span, start, at, EVICTION, SHAPE),)
     # No load may wait for a store, so these come last.
     terms = ()
     for at in tl.static_range(CHUNKS):
-        if len(outputs) > 0:
+        if OUTPUTS > 0:
             _at_chunk(_store, (outputs, found[at]), span, start, at, EVICTION, SHAPE)
-        terms += (_reduce(found[at][len(outputs) :], 2, MAX),)
+        terms += (_reduce(found[at][OUTPUTS:], 2, MAX),)
     # Add in pairs, as a long run of additions would drift.
     for at in tl.static_range(CHUNKS - 1):
         terms += (_combine(terms[2 * at], terms[2 * at + 1], MAX),)
@@ -181,13 +183,14 @@ def _sweep(
     STEP: tl.constexpr, given: tl.tuple, outputs: tl.tuple, span: Span, MAX: tl.constexpr,
     LAST: tl.constexpr, SHAPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
+    OUTPUTS: tl.constexpr = len([0 for _ in outputs])
     start = tl.full((), 0, tl.int32)
     if SHAPE.peels:
         edges = at_edges(STEP, given, span, SHAPE)
     if SHAPE.loops:
         tl.static_assert(not MAX)
         found = ()
-        for _ in tl.static_range(len(outputs), len(_at_chunk(STEP, given, span, 0, 0, "", SHAPE))):
+        for _ in tl.static_range(OUTPUTS, len(_at_chunk(STEP, given, span, 0, 0, "", SHAPE))):
             found += (for_each_thread(0, SHAPE),)
         TURN: tl.constexpr = SHAPE.chunks * SHAPE.width
         EVICTION: tl.constexpr = "evict_first" if LAST else "evict_last"
@@ -201,7 +204,7 @@ def _sweep(
         found = one_turn(STEP, given, outputs, span, start, MAX, "", SHAPE)
     if SHAPE.peels:
         at_edges(_store, (outputs, edges), span, SHAPE)
-        found = _combine(found, edges[len(outputs) :], MAX)
+        found = _combine(found, edges[OUTPUTS:], MAX)
     return _reduce(found, 1, MAX)
 
 

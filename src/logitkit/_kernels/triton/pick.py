@@ -33,7 +33,7 @@ class _Tokens(NamedTuple):
     """A stretch of each row's list."""
 
     listed: Tile  # Where they are in the list.
-    named: Tile  # The entries that they name.
+    named: Tile  # The entries that they name, or -1.
     active: Values
 
 
@@ -118,16 +118,16 @@ def _sums_of_g(
 
 @triton.jit
 def _g_of(chosen: tl.tuple, given: tl.tuple, grad_log_probs: Operand, tile: Tile) -> tl.tuple:
-    """For the tokens of each `chosen` tile, the sum of g over every place that lists them."""
+    """For each array of `chosen` tokens, the sum of g over every place that lists them."""
     totals, start = (), tl.full((), 0, tl.int32)
     for at in tl.static_range(len(chosen)):
-        totals += (tl.full(chosen[at].columns.shape, 0, tl.float32),)
+        totals += (tl.full(chosen[at].shape, 0, tl.float32),)
     while start < given[2][0]:
         for _ in tl.static_range(_FEW):
             other, added = _tokens(given, tile, _places(start, 1)), ()
             g = read(grad_log_probs, other.listed, 0.0)
             for at in tl.static_range(len(chosen)):
-                added += (totals[at] + tl.where(other.named.columns == chosen[at].columns, g, 0.0),)
+                added += (totals[at] + tl.where(other.named.columns == chosen[at], g, 0.0),)
             totals, start = added, start + 1
     return totals
 
@@ -155,16 +155,16 @@ def pick_grad(
         while start < count[0]:
             chosen = ()
             for _ in tl.static_range(STEPS):
-                chosen += (_tokens(given, tile, _places(start, WIDTH)).named,)
+                chosen += (_tokens(given, tile, _places(start, WIDTH)).named.columns,)
                 start += WIDTH
             totals = _g_of(chosen, given, grad_log_probs, tile)
             for at in tl.static_range(STEPS):
-                values = live_logits(x, where, chosen[at])
+                values = live_logits(x, where, moved(tile, chosen[at], chosen[at] >= 0))
                 shifted = shift(values, row.row_max, row.scale)
                 exps = exp_shifted(values, row.row_max, row.scale)
                 gradient = weighted_gradient(totals[at], (1.0, rest, top), shifted, exps, row)
-                moves = chosen[at].has_entry & (values != -INF) & ~row.saturated
-                write(grad_x, moved(tile, chosen[at].columns, moves), gradient * row.scale)
+                moves = (values != -INF) & ~row.saturated
+                write(grad_x, moved(tile, chosen[at], moves), gradient * row.scale)
 
 
 def _listed(axis: int, slots: Slots) -> tuple[object, ...]:

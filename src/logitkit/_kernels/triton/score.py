@@ -115,7 +115,10 @@ def _sums_step(
         live = (values != -INF).to(tl.float32) if parts is None else _section(parts, chunk, _LIVE)
         weights = class_weighted(live, class_weight if parts is None else None, chunk)
         terms += (live,)
-        terms += _weighted_terms(weights, parts, _MEAN, chunk, shifted * unit, on_max)
+        if class_weight is None and parts is None:  # The weights' sums follow from the counts.
+            terms += (tl.where(values == -INF, 0.0, shifted * unit), live, terms[1])
+        else:
+            terms += _weighted_terms(weights, parts, _MEAN, chunk, shifted * unit, on_max)
     if targets is not None:
         if parts is None:
             given = load(targets, chunk, 0.0).to(tl.float32)
@@ -149,6 +152,8 @@ def _summary(
         moment = found[2]
     if MEAN:
         mean = found[3:7] if ENTROPY else found[2:6]
+        if class_weight is None and parts is None:
+            mean = mean[0], mean[1], mean[2] - mean[3], mean[3]
     if targets is not None:
         target = found[len(found) - 4 :]
     return row_max, sum_exp_m1, moment, mean[0], mean[1:], target[1:], target[0], 0 - below, shown
@@ -295,6 +300,7 @@ def launch_score(recorder: Recorder, axis: int, slots: Slots) -> None:
     sections = SECTIONS if entropy or mean or shown or targets is not None else 2
     others = slots.get("where"), targets, slots.get("class_weight")
     reach = tiling.REDUCE_MORE if mean or any(others) else tiling.REDUCE
+    reach = tiling.REDUCE_MOST if any(others[1:]) else reach
     tiles = tiling.for_rows(axis, reach, x, *others)
     while tiles.parts > 1:
         out = recorder.per_row(x, axis, tiles.parts * sections)

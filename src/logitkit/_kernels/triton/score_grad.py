@@ -86,10 +86,10 @@ def weighted_gradient(
 
 @triton.jit
 def _step(
-    chunk: Chunk, x: Operand, where: Operand, targets: Operand, class_weight: Operand, row: Row,
-    of_total: Values, label: tl.tuple, entropy: tl.tuple, mean: tl.tuple, target: tl.tuple,
-    untempered: tl.tuple,
-) -> tuple[Values, Values]:  # fmt: skip
+    chunk: Chunk, arrays: tl.tuple, row: Row, of_total: Values, terms: tl.tuple
+) -> tuple[Values, Values]:
+    x, where, targets, class_weight = arrays
+    label, entropy, mean, target, untempered = terms
     values = load_logits(chunk, x, where)
     shifted = shift(values, row.row_max, row.scale)
     exps = exp_shifted(values, row.row_max, row.scale)
@@ -122,7 +122,7 @@ def write_gradient(
     `terms` has a tuple, empty if it is absent, for each of: the label, the entropy, the mean, the
     targets, and a logsumexp at temperature 1.
     """
-    found = last_pass(_step, arrays + (row, of_total) + terms, (grad_x,), span, SHAPE)  # noqa: RUF005
+    found = last_pass(_step, (arrays, row, of_total, terms), (grad_x,), span, SHAPE)
     put(grad_temperature, span.tile, found[0], span.tile.part)
 
 

@@ -52,15 +52,16 @@ class Reach(NamedTuple):
 
 
 SOFTMAX = Reach(32, 6, 1.8, 16_384, loops=64)
-SOFTMAX_GRAD = Reach(24, 4, 1.6, 8192, loops=64, crowded=True)
+SOFTMAX_GRAD = Reach(20, 4, 1.6, 8192, loops=64, crowded=True)
 REDUCE = Reach(64, 15, 1.5, 16_384)
-REDUCE_MORE = Reach(24, 8, 1.5, 4096)  # With a mask, targets or smoothing.
+REDUCE_MORE = Reach(32, 10, 1.5, 4096)  # With a mask or smoothing.
+REDUCE_MOST = Reach(20, 8, 1.5, 4096)  # With targets or class weights.
 ENTRYWISE = Reach(24, 7, 1.8, 3072)
 PICK = Reach(64, 30, 1.6, 4096)
 PICK_GRAD = Reach(48, 25, 1.8, 8192, crowded=True)
 BINARY = Reach(32, 6, 1.3, 4096)
 WEIGHTED = Reach(40, 9, 1.3, 16_384)
-KL = Reach(20, 5, 1.1, 255, loops=128)
+KL = Reach(20, 5, 1.1, 255, loops=128, crowded=True)
 KL_GRAD = Reach(16, 3, 1.6, 2048)
 
 
