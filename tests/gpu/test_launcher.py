@@ -58,6 +58,12 @@ def test_a_call_and_its_gradient_are_only_our_kernels(started, name, shape):
     assert set(seen.names) <= ({"sum.dim_IntList", "_to_copy.default"} if learned else set())
 
 
+@pytest.mark.parametrize("function", [lk.softmax, lk.entropy, lambda x: lk.kl_divergence(x, x)])
+def test_a_small_call_is_one_launch(started, function):
+    function(torch.empty(256, 4000))
+    assert len(started) == 1
+
+
 def random_slots(rng):
     """Few enough kinds that most come twice, and differ from another in one respect only."""
     rows, length = (3, 5000) if rng.random() < 0.3 else (4, 8)

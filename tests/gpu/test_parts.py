@@ -24,6 +24,9 @@ LENGTH = 70
 def _tiny_tiles(backend, monkeypatch):
     assert lk.code_path(backend.asarray([0.0])) == "triton"
     monkeypatch.setattr(tiling, "WIDEST", 8)
+    for name, reach in vars(tiling).items():
+        if isinstance(reach, tiling.Reach):
+            monkeypatch.setattr(tiling, name, reach._replace(whole=8))
     forget()  # Each launcher remembers its tiles.
     yield
     forget()

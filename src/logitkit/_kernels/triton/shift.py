@@ -14,7 +14,7 @@ from ..._core.operation import Operand as Record
 from ..._definitions import shift as definition
 from .chunks import Chunk, Span, at_edges, for_each_thread, load, maxima, one_turn, sums
 from .recorder import Number, Slots
-from .tiles import INF, Operand, Tile, Values, get, read, read_flags, reduce_max, reduce_sum
+from .tiles import INF, Operand, Tile, Values, get, read, read_flags, reduce_max
 
 ROW_MAX, SUM_EXP_M1 = map(tl.constexpr, range(2))
 """The first columns of `stats`, and the first sections of an array of summaries."""
@@ -132,18 +132,13 @@ def exp_shifted(x: Values, row_max: Values, scale: Values) -> Values:
 
 
 @triton.jit
-def summarise(
-    x: Values, extra: Values, scale: Values, SHAPE: tl.constexpr
-) -> tuple[Values, Values]:
-    """The maximum, and sum(exp(z)) - 1, which keeps the small part of a confident row.
-
-    Each entry counts `1 + extra` times. The summaries of a row's parts are such entries.
-    The sum is NaN if a logit or the scale is.
-    """
-    row_max = nan_where(scale != scale, reduce_max(x))
-    top = x == origin(row_max)
-    rest = reduce_sum(tl.where(top, extra, exp_shifted(x, row_max, scale) * (1 + extra)), SHAPE)
-    return row_max, rest + tl.maximum(reduce_sum(top.to(tl.float32), SHAPE) - 1, 0.0)
+def _merged(tops: Values, extras: Values, scale: Values) -> tuple[Values, Values]:
+    """Merge the threads' summaries, each of which counts as its maximum, `1 + extra` times."""
+    row_max = nan_where(scale != scale, reduce_max(tops))
+    top = tops == origin(row_max)
+    terms = tl.where(top, extras, exp_shifted(tops, row_max, scale) * (1 + extras))
+    ties = tl.sum(top.to(tl.float32), 1, keep_dims=True)
+    return row_max, tl.sum(terms, 1, keep_dims=True) + tl.maximum(ties - 1, 0.0)
 
 
 @triton.jit
@@ -165,7 +160,10 @@ def _exp_step(
 def summarise_rows(
     x: Operand, where: Operand, span: Span, scale: Values, SHAPE: tl.constexpr
 ) -> tuple[Values, Values]:
-    """`summarise` over all of a program's chunks."""
+    """The maximum, and sum(exp(z)) - 1, which keeps the small part of a confident row.
+
+    The sum is NaN if a logit or the scale is.
+    """
     if SHAPE.loops:
         # Each thread keeps a summary of its own, so the threads meet only at the row's end.
         top, extra = for_each_thread(-INF, SHAPE), for_each_thread(0, SHAPE)
@@ -182,7 +180,7 @@ def summarise_rows(
             moved = exp_shifted(top, new, scale) * (1 + extra) + tl.maximum(ties - 1, 0.0)
             top, extra = new, rest + tl.where(top == origin(new), extra + ties, moved)
             start += SHAPE.chunks * SHAPE.width
-        row_max, sum_exp_m1 = summarise(top, extra, scale, SHAPE)
+        row_max, sum_exp_m1 = _merged(top, extra, scale)
     else:
         row_max = nan_where(scale != scale, maxima(logits_step, (x, where), span, SHAPE)[0])
         rest, ties = sums(_exp_step, (x, where, row_max, scale), span, SHAPE)

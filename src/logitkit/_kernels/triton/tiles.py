@@ -120,11 +120,6 @@ def put(operand: Operand, tile: Tile, values: Values, column: Values = 0) -> Non
 
 
 @triton.jit
-def reduce_sum(values: Values, SHAPE: tl.constexpr) -> Values:
-    return tl.sum(values, 1, keep_dims=True)
-
-
-@triton.jit
 def reduce_max(values: Values) -> Values:
     """Passes over NaN, which the sums then find."""
     return tl.max(values, 1, keep_dims=True)

@@ -105,8 +105,8 @@ def _choose(axis: int, reach: Reach, arrays: list["Buffer"]) -> Tiling:
     if inner and 0 < abs(inner[0]) < abs(x.strides[axis]):
         reach = reach._replace(held=min(reach.held, 16 if small else 56))  # Each needs an address.
         return _side_by_side(length, abs(x.strides[axis] // inner[0]), reach)
-    if small:
-        return plain(length, reach.whole)
+    if small and not WIDEST < length <= reach.whole:
+        return plain(length)
     vectors = _vectors(axis, arrays)
     if length <= reach.whole:
         return _whole(length, vectors, x.itemsize, reach)
