@@ -13,8 +13,10 @@ from pathlib import Path
 
 import nox
 
-nox.needs_version = ">=2025.2.9"
+nox.needs_version = ">=2026.12.24"
 nox.options.reuse_venv = "yes"
+# While one session installs, imports or waits for its last test, another uses the idle cores.
+nox.options.allow_parallel, nox.options.parallel = True, 2
 # Without bytecode every process would compile PyTorch and JAX again. With a PYTHONPATH the tests
 # might not see the wheel.
 for variable in ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH"):
@@ -310,7 +312,7 @@ def docs(session):
     session.run("mkdocs", "build", "--strict")
 
 
-@nox.session(default=False, requires=["dist"])
+@nox.session(default=False, requires=["dist"], allow_parallel=False)
 def bench(session):
     """Time logitkit beside its peers. Arguments after -- go to `python -m benchmarks`."""
     install(session, *PEERS)

@@ -105,6 +105,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item in kept]
 
 
+def pytest_runtest_setup(item):
+    # Optimising machine code takes half of a small JAX test's time. XLA's own passes still run.
+    if "jax" in sys.modules:
+        marked = item.get_closest_marker("large") or item.get_closest_marker("pinned")
+        optimised = marked or item.config.getoption("--full")
+        sys.modules["jax"].config.update("jax_disable_most_optimizations", not optimised)
+
+
 def pytest_runtest_teardown():
     # JAX keeps every program mapped, and XLA crashes at Linux's limit of 65,530 memory maps.
     if next(FINISHED) % 400 == 0 and "jax" in sys.modules:

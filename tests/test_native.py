@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 _native = pytest.importorskip("logitkit._native")
+pytestmark = pytest.mark.needs("numpy")  # It takes no other array, so one session is enough.
 
 WIDE = np.longdouble
 # Each reaches a different way of walking rows. The last is summed in segments.

@@ -52,10 +52,14 @@ def every_weight(a):
     return {"label_smoothing": a["share"], "z_loss": 0.01, "where": a["where"], **weights}
 
 
+def kept_by_every_filter(rows):
+    return kept(rows.replace(temperature=0.7), Filters(5, 0.9, 0.01, None))
+
+
 def keep_mask(x):
     """On a CPU, public calls reach this kernel only for a second derivative."""
-    backend, rows = accept("x", x, 1, 0.7, None)
-    return backend.run(kept, rows, Filters(5, 0.9, 0.01, None))
+    backend, rows = accept("x", x, 1, 1.0, None)
+    return backend.run(kept_by_every_filter, rows)
 
 
 # function(x, temperature, the other arrays)
