@@ -34,7 +34,7 @@ def tiles(monkeypatch):
     monkeypatch.setattr(tiling, "LOOP_ROWS", 1)
     for name, reach in vars(tiling).items():
         if isinstance(reach, tiling.Reach):
-            monkeypatch.setattr(tiling, name, reach._replace(whole=1024, held=min(reach.held, 16)))
+            monkeypatch.setattr(tiling, name, reach._replace(whole=1024, held=16, interleaved=0))
     seen, load = [], compiler.load
 
     def noted(variant, *rest):

@@ -93,9 +93,14 @@ def record(kernel: str, axis: int, kinds: tuple[Any, ...]) -> Recorder:
         if isinstance(slot, Buffer) and len(slot.shape) < rank:
             for at in missing_axes(records[name].extent, len(slot.shape), rank, axis):
                 slots[name] = slots[name].with_axis(at)
-    recorder, module = Recorder(), importlib.import_module("." + KERNELS[kernel], __package__)
-    getattr(module, "launch_" + kernel)(recorder, axis, slots)
+    recorder = Recorder()
+    _host_code(kernel)(recorder, axis, slots)
     return recorder
+
+
+@functools.cache
+def _host_code(kernel: str) -> Any:
+    return getattr(importlib.import_module("." + KERNELS[kernel], __package__), "launch_" + kernel)
 
 
 class _Step:

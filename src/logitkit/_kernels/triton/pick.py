@@ -174,7 +174,7 @@ def _listed(axis: int, slots: Slots) -> tuple[object, ...]:
 
 def _turn(count: int, tiles: tiling.Tiling) -> tuple[int, int]:
     """`STEPS` and `WIDTH`. The threads that share a row share its tokens."""
-    shape, count = tiles.shape, triton.next_power_of_2(max(count, 1))
+    shape, count = tiles.shape, tiling.next_power_of_2(count)
     width = min(count, max(tiles.warps * 32 // shape[0], 1))
     return max(min(count, _FEW.value) // width, 1), width
 

@@ -6,13 +6,14 @@ operation declares it a flag. An absent operand, or a result that is not wanted,
 It may raise `KernelFailure`, to leave a layout to the definition with no warning.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from ..._core.types import Shape
 from .compiler import Parameter, Variant
-from .tiling import VECTOR_BYTES, VECTOR_ENTRIES, Tiling
+from .tiling import VECTOR_BYTES, VECTOR_ENTRIES, Tiling, cdiv
 
 SCRATCH = 0
 """The source of every scratch buffer: they share one allocation."""
@@ -23,6 +24,8 @@ _TYPES = {"bool": ("u8", 1), "bfloat16": ("bf16", 2)} | {
     for kind, short in (("float", "fp"), ("int", "i"), ("uint", "u"))
     for bits in (8, 16, 32, 64)
 }
+_parameter = functools.cache(Parameter)  # There are few, and finding one is quicker than making it.
+_ABSENT = Parameter("constexpr")
 
 Slots: TypeAlias = dict[str, Any]
 
@@ -126,17 +129,14 @@ class Recorder:
             _integer(tiling.parts, True, 1),
             tuple(_integer(size, False, divisor if across else 1) for size in sizes),
         )
-        parameters = (
-            extent,
-            *(
-                _parameters(*pair, divisor, tiling.length)
-                for pair in zip(operands, strides, strict=True)
-            ),
-        )
+        declared = [
+            _ABSENT if operand is None else _parameters(operand, own, divisor, tiling.length)
+            for operand, own in zip(operands, strides, strict=True)
+        ]
         variant = Variant(
-            kernel, parameters, (*flags, tiling.shape), tiling.warps, tiling.registers
+            kernel, (extent, *declared), (*flags, tiling.shape), tiling.warps, tiling.registers
         )
-        programs = count_programs(tiling, axis, operands)
+        programs = count_programs(tiling, sizes)
         extent_values = tiling.length, tiling.parts, sizes
         self.launches.append(Launch(variant, programs, extent_values, operands, strides))
 
@@ -147,59 +147,52 @@ def named(kernel: Any, slots: Slots, first: str, last: str) -> list[Any]:
     return [slots.get(name) for name in names[names.index(first) : names.index(last) + 1]]
 
 
-def count_programs(tiling: Tiling, axis: int, operands: tuple[Any, ...]) -> int:
-    sizes, _ = joined_axes(axis, operands)
-    return tiling.parts * -(-sizes[0] // tiling.shape[0]) * math.prod(sizes[1:])
+def count_programs(tiling: Tiling, sizes: Shape) -> int:
+    return tiling.parts * cdiv(sizes[0], tiling.shape[0]) * math.prod(sizes[1:])
 
 
 def joined_axes(axis: int, operands: tuple[Any, ...]) -> tuple[Shape, tuple[Shape, ...]]:
-    """The sizes of the batch axes, and the `Launch.strides`."""
-    shape = operands[0].shape
-    buffers = {at: each for at, each in enumerate(operands) if isinstance(each, Buffer)}
-    spread = [_broadcast_strides(buffer, len(shape)) for buffer in buffers.values()]
-    sizes, *batch_strides = zip(*_batch_axes(shape, axis, spread), strict=True)
-    strides: list[Shape] = [()] * len(operands)
-    for at, own, batch in zip(buffers, spread, batch_strides, strict=True):
-        strides[at] = own[axis], *batch
-    return sizes, tuple(strides)
+    """The sizes of the batch axes, joined where every array allows, and the `Launch.strides`."""
+    shape, buffers = operands[0].shape, [each for each in operands if isinstance(each, Buffer)]
 
+    def along(at: int) -> list[int]:
+        return [each.strides[at] if each.shape and each.shape[at] > 1 else 0 for each in buffers]
 
-def _parameters(operand: Any, strides: Shape, divisor: int, length: int) -> Any:
-    if operand is None:
-        return Parameter("constexpr")
-    if isinstance(operand, Number):
-        return (Parameter("fp64" if operand.is_float else "i64"),)
-    if not isinstance(operand, Buffer):
-        return (Parameter(_number_type(operand)),)
-    # Only an array with many values a row is worth a variant for its alignment.
-    wide = strides[0] != 0
-    alignment = VECTOR_BYTES if wide and operand.aligned else None
-    pointer = Parameter("*" + _TYPES[operand.dtype][0], alignment)
-    along, *batch = (_integer(stride, wide, divisor if wide else 1) for stride in strides)
-    if along.type == "i32":  # Kernels multiply it by a column, in its own type.
-        along = along._replace(type=_number_type(strides[0] * length))
-    return pointer, along, *batch
-
-
-def _broadcast_strides(buffer: Buffer, rank: int) -> list[int]:
-    spread = [step * (size > 1) for size, step in zip(buffer.shape, buffer.strides, strict=True)]
-    return spread or [0] * rank
-
-
-def _batch_axes(shape: Shape, axis: int, spread: list[list[int]]) -> Iterator[list[int]]:
-    """Each batch axis's size and strides, innermost first, joined where every array allows."""
-    size, strides = 1, [0] * len(spread)
+    sizes: list[int] = []
+    steps = [along(axis)]
     for at in reversed(range(len(shape))):
         if at == axis or shape[at] == 1:
             continue
-        outer = [own[at] for own in spread]
-        if size == 1:
-            strides = outer
-        elif outer != [stride * size for stride in strides]:
-            yield [size, *strides]
-            size, strides = 1, outer
-        size *= shape[at]
-    yield [size, *strides]
+        outer = along(at)
+        if sizes and outer == [step * sizes[-1] for step in steps[-1]]:
+            sizes[-1] *= shape[at]
+        else:
+            sizes.append(shape[at])
+            steps.append(outer)
+    if not sizes:
+        sizes, steps = [1], [*steps, [0] * len(buffers)]
+    own = zip(*steps, strict=True)
+    return tuple(sizes), tuple([next(own) if isinstance(each, Buffer) else () for each in operands])
+
+
+def _parameters(operand: Any, strides: Shape, divisor: int, length: int) -> Any:
+    if isinstance(operand, Buffer):
+        reach = _number_type(strides[0] * length)
+        return _array_parameters(operand.dtype, operand.aligned, strides, divisor, reach)
+    if isinstance(operand, Number):
+        return (_parameter("fp64" if operand.is_float else "i64"),)
+    return (_parameter(_number_type(operand)),)
+
+
+@functools.lru_cache(256)  # A new layout still shares most of its arrays' with recent ones.
+def _array_parameters(dtype: str, aligned: bool, strides: Shape, divisor: int, reach: str) -> Any:
+    # Only an array with many values a row is worth a variant for its alignment.
+    wide = strides[0] != 0
+    pointer = _parameter("*" + _TYPES[dtype][0], VECTOR_BYTES if wide and aligned else None)
+    along, *batch = [_integer(stride, wide, divisor if wide else 1) for stride in strides]
+    if along.type == "i32":  # Kernels multiply it by a column, in its own type.
+        along = _parameter(reach, along.known)
+    return pointer, along, *batch
 
 
 def _number_type(number: float) -> str:
@@ -209,5 +202,6 @@ def _number_type(number: float) -> str:
 def _integer(value: int, if_one: bool, divisor: int) -> Parameter:
     """Unit strides and aligned sizes are what allow vector loads."""
     if if_one and value == 1:
-        return Parameter("constexpr", 1)
-    return Parameter(_number_type(value), divisor if divisor > 1 and value % divisor == 0 else None)
+        return _parameter("constexpr", 1)
+    divides = divisor > 1 and value % divisor == 0
+    return _parameter(_number_type(value), divisor if divides else None)

@@ -8,8 +8,6 @@ how many threads share the row: the fewer, the less often its per-row steps are 
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from triton import cdiv, next_power_of_2
-
 if TYPE_CHECKING:
     from .recorder import Buffer
 
@@ -49,15 +47,17 @@ class Reach(NamedTuple):
     """For a kernel that reads a longer row twice, in one program: the entries for each thread."""
     crowded: bool = False
     """Given no limit on its registers, the assembler spills a few to reach a round number."""
+    interleaved: int = 0
+    """Takes the place of `held` in a large call whose rows interleave."""
 
 
 SOFTMAX = Reach(32, 6, 1.8, 16_384, loops=64)
 SOFTMAX_GRAD = Reach(20, 4, 1.6, 8192, loops=64, crowded=True)
-REDUCE = Reach(64, 15, 1.5, 16_384)
+REDUCE = Reach(64, 15, 1.5, 16_384, interleaved=56)
 REDUCE_MORE = Reach(32, 10, 1.5, 4096)  # With a mask or smoothing.
 REDUCE_MOST = Reach(20, 8, 1.5, 4096)  # With targets or class weights.
 ENTRYWISE = Reach(24, 7, 1.8, 3072)
-PICK = Reach(64, 30, 1.6, 4096)
+PICK = Reach(64, 30, 1.6, 4096, interleaved=75)
 PICK_GRAD = Reach(48, 25, 1.8, 8192, crowded=True)
 BINARY = Reach(32, 6, 1.3, 4096)
 WEIGHTED = Reach(40, 9, 1.3, 16_384)
@@ -103,7 +103,7 @@ def _choose(axis: int, reach: Reach, arrays: list["Buffer"]) -> Tiling:
     length, small = x.shape[axis], x.size <= SMALL_CALL
     inner = [step for at, step in enumerate(x.strides) if at != axis and x.shape[at] > 1][-1:]
     if inner and 0 < abs(inner[0]) < abs(x.strides[axis]):
-        reach = reach._replace(held=min(reach.held, 16 if small else 56))  # Each needs an address.
+        reach = reach._replace(held=16 if small else reach.interleaved or reach.held)
         return _side_by_side(length, abs(x.strides[axis] // inner[0]), reach)
     if small and not WIDEST < length <= reach.whole:
         return plain(length)
@@ -203,6 +203,15 @@ def _steps(array: "Buffer", axis: int) -> list[int]:
     """The strides of the batch axes."""
     pairs = enumerate(zip(array.shape, array.strides, strict=True))
     return [step * (size > 1) for at, (size, step) in pairs if at != axis]
+
+
+def cdiv(number: int, divisor: int) -> int:
+    """Triton's own, like its `next_power_of_2`, is wrapped for kernels and slow on the host."""
+    return -(-number // divisor)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
 
 
 def _power_below(number: int) -> int:

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ..._definitions.loss_weights import LEAST_TOTAL
 from . import tiling
-from .recorder import Recorder, Slots, count_programs
+from .recorder import Recorder, Slots, count_programs, joined_axes
 from .shift import TINY
 from .tiles import Operand, Values
 
@@ -77,7 +77,7 @@ def start_with_totals(
 ) -> None:  # fmt: skip
     """Start a kernel that ends in `partial, loss, factor, z_factor, MEAN`, for `add_to_totals`."""
     results, mean = [slots.get(name) for name in ("loss", "factor", "z_factor")], "mean" in slots
-    programs = count_programs(tiles, axis, operands)
+    programs = count_programs(tiles, joined_axes(axis, operands)[0])
     if programs == 1 or "loss" not in slots:
         recorder.start(kernel, tiles, axis, *operands, None, *results, flags=(mean,))
         return
