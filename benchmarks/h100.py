@@ -35,7 +35,7 @@ class Code(NamedTuple):
     """What the compiler says of a kernel, for each thread."""
 
     instructions: int
-    in_loops: int
+    loops: list[int]
     registers: int
     spilled_bytes: int
     shared_bytes: int
@@ -59,11 +59,11 @@ def microseconds(size, instructions=0, warps=0, programs=0):
 
 
 def count_instructions(listing):
-    """All but the NOPs of a SASS listing, and those that a backward branch repeats."""
+    """All but the NOPs of a SASS listing, and how many each backward branch repeats."""
     code = {int(at, 16): text for at, text in _INSTRUCTION.findall(listing) if text != "NOP"}
     targets = {at: _BRANCH.search(text) for at, text in code.items()}
     loops = [(int(to[1], 16), at) for at, to in targets.items() if to and int(to[1], 16) < at]
-    return len(code), sum(any(start <= at <= end for start, end in loops) for at in code)
+    return len(code), [sum(start <= at <= end for at in code) for start, end in loops]
 
 
 @functools.cache

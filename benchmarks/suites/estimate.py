@@ -124,16 +124,16 @@ def estimate(case, operation, shape, dtype, launches):
         code, tile = h100.compile_variant(variant), variant.constants[-1]
         loops = getattr(tile, "loops", False)
         turns = -(-launch.extent[0] // (tile.width * tile.chunks)) if loops else 1
-        instructions = code.instructions + code.in_loops * (turns - 1)
+        instructions = code.instructions + sum(code.loops) * (turns - 1)
+        if loops and operation == "kl":  # Ordinary rows skip its longest loop, the careful form.
+            instructions -= max(code.loops) * turns
         time = h100.microseconds(sum(moved.values()), instructions, variant.warps, launch.programs)
         total, signs = total + time, signs + code.warning_signs()
         sizes |= {key: max(size, sizes.get(key, 0)) for key, size in moved.items()}
         lines.append(
             f"{time:19.0f}  {variant.kernel.fn.__name__} {tuple(tile)}: "
             f"{launch.programs} programs, {variant.warps} warps, {instructions} instructions, "
-            f"{code.registers} registers"
-            + ", a loop counted once"
-            * bool(code.in_loops and not loops)
+            f"{code.registers} registers" + ", a loop counted once" * bool(code.loops and not loops)
         )
     floor = h100.microseconds(sum(n for (source, _), n in sizes.items() if source != SCRATCH))
     return Estimate(case.name, operation, shape, dtype, total, floor, signs, lines)

@@ -43,4 +43,4 @@ def test_a_loop_is_told_from_the_end_of_the_code():
         /*0050*/  EXIT ;
         /*0060*/  BRA 0x60;
     """
-    assert h100.count_instructions(listing) == (6, 2)
+    assert h100.count_instructions(listing) == (6, [2])

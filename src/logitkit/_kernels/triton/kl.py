@@ -3,17 +3,18 @@
 With r = log q - log p, KL = sum(q - p - p r), whose terms are never negative. An error in the
 constant part of r shows as u = sum(q - p), and adds u^2 / 2, which is taken out again.
 
-The work is done on half of each logit, since a difference of halves cannot overflow.
+`_compare` works on half of each logit, since a difference of halves cannot overflow. Long rows are
+bound by its arithmetic, so they first try `_fast_step`, which serves ordinary values only.
 """
 
+import math
 from typing import Any, NamedTuple
 
-import numpy as np
 import triton
 import triton.language as tl
 
 from . import tiling
-from .chunks import Chunk, last_pass, locate_span
+from .chunks import Chunk, Span, last_pass, locate_span
 from .polynomials import evaluate, fit
 from .recorder import Recorder, Slots
 from .score import row_stats
@@ -40,8 +41,11 @@ from .tiles import INF, Operand, Tile, Values, get, put
 _P, _Q, _OFFSET, _VALUE, _REST = map(tl.constexpr, (0, 2, 4, 5, 6))
 
 
-# (exp(2 s) - 1 - 2 s) / s^2, with a relative error under 3e-7.
-_SERIES = fit(lambda s: (np.expm1(2 * s) - 2 * s) / s**2, 9, -1, 1)
+# (exp(2 s) - 1 - 2 s) / s^2, by its Taylor series, with a relative error under 4e-7.
+_SERIES = fit(lambda s: sum(4 * (2 * s) ** n / math.factorial(n + 2) for n in range(20)), 8, -1, 1)
+
+# With maxima below this, `x - max` cannot overflow, and their difference has little rounding error.
+_MODERATE = tl.constexpr(2.0**16)
 
 
 class _Side(NamedTuple):
@@ -124,6 +128,44 @@ def _sums_step(
 
 
 @triton.jit
+def _fast_step(
+    chunk: Chunk, x: Operand, q: Operand, where: Operand, p_max: Values, q_max: Values,
+    ratio: Values, offset: Values, scale: Values,
+) -> tuple[Values, Values, Values]:  # fmt: skip
+    """`_sums_step` times p's sum of exponentials, which is `ratio` times q's."""
+    p_x, q_x = load_logits(chunk, x, where), load_logits(chunk, q, where)
+    high, low = _exact_difference(q_x, p_x)
+    max_high, max_low = _exact_difference(q_max, p_max)
+    s = ((high - max_high) + low) * (0.5 * scale) - 0.5 * (max_low * scale + offset)
+    root = tl.exp2((p_x - p_max) * (scale * (0.5 * LOG2_E)))
+    product = tl.where(p_x == -INF, 0.0, root * (root * s))
+    far_term = tl.exp2((q_x - q_max) * (scale * LOG2_E)) * ratio - root * root - 2 * product
+    term = tl.where(tl.abs(s) < 1, product * s * evaluate(_SERIES, s), far_term)
+    return term, tl.where(p_x == p_max, 0.0, product), product
+
+
+@triton.jit
+def _long_sums(given: tl.tuple, span: Span, SHAPE: tl.constexpr) -> tuple[Values, Values, Values]:
+    """The sums of `_sums_step`, which runs only if a row is too extreme for `_fast_step`."""
+    x, q, where, p_side, q_side, offset, scale = given
+    p_max, q_max = origin(p_side.row_max), origin(q_side.row_max)
+    ratio = (1 + p_side.sum_exp_m1) * reciprocal(1 + q_side.sum_exp_m1)
+    fast = x, q, where, p_max, q_max, ratio, offset, scale
+    total, rest, product = last_pass(_fast_step, fast, (), span, SHAPE)
+    # An overflow, or an entry that only q rules out, leaves a total that is not finite.
+    moderate = (tl.abs(p_max) + tl.abs(q_max)) * tl.maximum(scale, 1.0) < _MODERATE
+    ordinary = moderate & (tl.abs(total) + tl.abs(product) < INF)
+    share = reciprocal(1 + p_side.sum_exp_m1)
+    total, rest, product = total * share, rest * share, product * share
+    if tl.min(ordinary.to(tl.int32)) == 0:
+        careful = last_pass(_sums_step, given, (), span, SHAPE)
+        total = tl.where(ordinary, total, careful[0])
+        rest = tl.where(ordinary, rest, careful[1])
+        product = tl.where(ordinary, product, careful[2])
+    return total, rest, product
+
+
+@triton.jit
 def kl_parts(
     extent: tl.tuple, x: Operand, temperature: Operand, where: Operand, q: Operand,
     p_stats: Operand, q_stats: Operand, totals: Operand, rests: Operand, products: Operand,
@@ -158,11 +200,13 @@ def kl(
     p_max, p_sum = p_side
     q_max, q_sum = q_side
     offset = log1p(q_sum) - log1p(p_sum)
-    if totals is None:
-        given = x, q, where, p_side, q_side, offset, scale
-        total, rest, product = last_pass(_sums_step, given, (), span, SHAPE)
-    else:
+    given = x, q, where, p_side, q_side, offset, scale
+    if totals is not None:
         total, rest, product = get(totals, tile), get(rests, tile), get(products, tile)
+    elif SHAPE.loops:
+        total, rest, product = _long_sums(given, span, SHAPE)
+    else:
+        total, rest, product = last_pass(_sums_step, given, (), span, SHAPE)
 
     # u = KL + sum(p r). That cancels for a large KL, which needs no correction.
     error = tl.where(total < 1, total + 2 * product, 0.0)
