@@ -40,7 +40,9 @@ class NumPyStyle(Plain):
             losses = self.label_loss(x, y, axis)
         if z_loss:
             losses = losses + z_loss * self.logsumexp(logits, axis) ** 2
-        return self.reduce(losses, reduction, weights if class_weight is None else class_weight[y])
+        if class_weight is not None:
+            weights = class_weight[y] if weights is None else class_weight[y] * weights
+        return self.reduce(losses, reduction, weights)
 
     def reduce(self, losses, reduction, weights):
         if weights is not None:

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import oracle
 import pytest
 import test_accuracy
 from comparing import agreed, computed, defined
@@ -113,6 +114,18 @@ def test_kl(backend, given):
     assert_close(found["kl"], defined("kl", given)["kl"], rtol=1e-5)
     given |= {"stats": found["stats"], "grad_kl": per_row(x, np.linspace(0.5, 2, ROWS))}
     agreed(backend, "kl_grad", given, atol=2e-6, **rounding(x))
+
+
+def test_long_kl_rows_on_both_sides_of_the_fast_forms_limit(backend, tiles):
+    p = f32(normal(5, 1100, scale=2))
+    q = p + f32(normal(*p.shape, scale=0.01, seed=4))
+    p[1], q[1] = p[1] + 3e4, q[1] - 3e4
+    q[2] = 1e9 + 64 * np.round(q[2] / 8)
+    p[3], q[3] = 1e20, q[3] + 3e7
+    p[4, :2], q[4, :2] = (3e38, 3e38), (3e38, 2e38)
+    found = computed(backend, "kl", {"x": p, "q": q}, ["kl"])["kl"][:, 0]
+    assert_close(found, oracle.kl_divergence(p, q), rtol=1e-5)
+    assert all(tile.loops for tile in tiles)
 
 
 @pytest.mark.parametrize("kind", ["labels", "targets"])

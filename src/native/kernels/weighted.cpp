@@ -36,7 +36,8 @@ struct Root {
 // log|w| to within 0.06, from its bits. That is enough to find a term near the largest.
 template <class T>
 INLINE Vec<T> rough_log(Vec<T> w) {
-  Mask<T> bits = Mask<T>(greater(w, -w)) - Mask<T>(splat(T(1)));
+  Mask<T> unsigned_bits = Mask<T>(w) & ~Mask<T>(-splat(T(0)));
+  Mask<T> bits = unsigned_bits - Mask<T>(splat(T(1)));
   return __builtin_convertvector(bits, Vec<T>) * T(0.6931 / (int64_t(1) << Format<T>::mantissa));
 }
 

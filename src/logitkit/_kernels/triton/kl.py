@@ -101,7 +101,7 @@ def _compare(
     # Two forms of r / 2. The exact one is not finite in a saturated row, or if it overflows.
     high, low = _exact_difference(q_x, p_x)
     max_high, max_low = _exact_difference(q_side.row_max, p_side.row_max)
-    exact = ((high - max_high) + low) * shrinking - (max_low * shrinking + half_offset)
+    exact = ((high - max_high) + (low - max_low)) * shrinking - half_offset
     unscaled = tl.where(tl.abs(exact * enlarging) < 1, exact, q_half - p_half - half_offset)
     s = unscaled * enlarging
 
