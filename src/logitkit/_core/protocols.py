@@ -15,6 +15,7 @@ Step: TypeAlias = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 
 # A plain local, read with getattr, is the one kind of setting that torch.compile follows.
 settings = threading.local()
+settings.portable = False  # In this thread only. A missing attribute is six times slower to read.
 
 
 def is_portable() -> bool:
