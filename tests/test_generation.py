@@ -214,10 +214,11 @@ def test_the_gradient_of_several_entries_at_a_real_size(backend, axis):
 
 @pytest.mark.needs("grad")
 @dtypes("float32", "float16", "bfloat16")
-def test_a_repeated_index_is_rounded_once(backend, dtype):
-    x, indices = np.array([1, 0, 0, 0], dtype), np.arange(4096) % 4
+@pytest.mark.parametrize("count", [48, pytest.param(4096, marks=pytest.mark.large)])
+def test_a_repeated_index_is_rounded_once(backend, dtype, count):
+    x, indices = np.array([1, 0, 0, 0], dtype), np.arange(count) % 4
     (gradient,) = backend.grad(lambda x: lk.log_prob(x, indices), x)
-    expected = 1024 - 4096 * oracle.softmax(x).astype(float)
+    expected = count / 4 - count * oracle.softmax(x).astype(float)
     assert_close(gradient, expected, rtol=max(float(ml_dtypes.finfo(dtype).eps), 1e-6))
 
 
