@@ -44,7 +44,7 @@ def planned(*counters: str, **operands: str) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         cache = _Cache(function, operands)
-        plans, first = cache.plans, cache.operands["x"]
+        first = cache.operands["x"]
 
         def call(*args: Any, **kwargs: Any) -> Any:
             backend = backend_of(args[0] if args else kwargs.get(first))
@@ -58,7 +58,7 @@ def planned(*counters: str, **operands: str) -> Callable[[F], F]:
                     n: v.item() for n, v in kwargs.items() if type(v) in _SCALARS and n != first
                 }
                 return call(*args, **kwargs | numbers) if numbers else function(*args, **kwargs)
-            plan = plans.get(key)
+            plan = cache.plans.get(key)  # PyTorch 2.7 cannot trace a closure over the dict itself.
             if not plan:
                 return (
                     function(*args, **kwargs)
