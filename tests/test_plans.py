@@ -362,8 +362,8 @@ def test_an_operand_that_a_plan_casts_may_not_be_freed(backend):
 
 @pytest.mark.needs("torch", "native")
 def test_a_loss_and_its_gradient_take_few_frames(backend):
-    if backend.torch.__version__ < "2.8":
-        pytest.skip("it cannot tell whether checkpointing is on, so every call prepares for that")
+    # PyTorch 2.7 cannot tell whether checkpointing is on, so there every call prepares for it.
+    pytest.importorskip("torch", minversion="2.8")
     x, labels = backend.asarray(normal(64, 10)).requires_grad_(), backend.asarray([1] * 64)
     lk.cross_entropy(x, labels)
     frames = []
