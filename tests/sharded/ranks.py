@@ -150,7 +150,7 @@ def main(rank, folder):
     dist.init_process_group("gloo", (folder / "store").as_uri(), patience, 2, rank)
     try:
         found = {layout: results(layout, rank) for layout in MESHES}
-        found["fsdp"] = under_fsdp(rank)
+        found["fsdp"] = under_fsdp(rank) if torch.__version__ >= "2.8" else None
     finally:
         dist.destroy_process_group()
     (folder / str(rank)).write_bytes(pickle.dumps(found))
