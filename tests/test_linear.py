@@ -182,10 +182,11 @@ def test_a_retained_graph_gives_its_gradient_again(backend, reduction, cap):
         HIDDEN,
         WEIGHT,
     )
+    atol = 1e-6 if reduction == "mean" else 5e-6  # A sum's gradient is larger than a mean's.
     for scale in (3, 0.5):
         found = backend.xp.autograd.grad(scale * loss, layer, retain_graph=True)
         for ours, expected in zip(found, right, strict=True):
-            assert_close(backend.to_numpy(ours), scale * expected, atol=5e-6)
+            assert_close(backend.to_numpy(ours), scale * expected, atol=atol)
 
 
 @pytest.mark.needs("torch")
