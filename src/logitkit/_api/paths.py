@@ -41,7 +41,8 @@ def code_path(x: ArrayLike) -> str:
     """Name the code that serves arrays of this library, dtype and device here and now.
 
     Returns:
-        `"definitions"`, `"cpu-"` and an instruction set, `"xla"` or `"triton"`.
+        `"definitions"`, `"cpu-"` and an instruction set, `"xla"` or `"triton"`. Inside
+        `torch.compile`, any kernel is `"compiled"`.
     """
     backend, rows = accept("x", x, -1, 1.0, None)
     aligned = align(rows)

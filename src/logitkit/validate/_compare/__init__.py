@@ -65,7 +65,7 @@ def compare(
             root mean square, on a scale and on a class's offset.
         max_kl: The limit on the mean KL(a || b), in nats, for a quantised model.
         min_top1: The least share of the rows whose top class must agree. With this or `max_kl`,
-            no default limit applies but those on NaN and masks.
+            only the limits on NaN and masks and those from a `baseline` also apply.
         progress: Called now and then with the share of the work that is done, up to 1.
 
     Returns:
