@@ -2,7 +2,10 @@
 
 import functools
 import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from cases import CALLS, LABELS, SHAPE, SMOOTH_CALLS, each, options_on
 from harness import normal
 
 import logitkit as lk
+from logitkit._api.planned import forget_plans
 
 pytestmark = [pytest.mark.needs("torch"), pytest.mark.large]
 
@@ -97,6 +101,51 @@ def test_compiled_code_works_on_both_sides_of_portable(backend):
     with lk.portable():
         inside = compiled(x)
     same(inside, compiled(x))
+
+
+@pytest.mark.needs("default")
+def test_other_calls_and_other_threads_do_not_recompile(backend):
+    compiled = torch.compile(lambda x: lk.softmax(x), fullgraph=True, backend="eager")
+    x = backend.asarray(X)
+
+    def after_other_calls():
+        compiled(x)
+        forget_plans()
+        expected = lk.softmax(x)
+        with lk.portable():
+            lk.softmax(x)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            same(compiled(x), expected)
+
+    with ThreadPoolExecutor(1) as pool:  # a thread that has never called logitkit
+        pool.submit(after_other_calls).result()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        after_other_calls()
+
+
+@pytest.mark.needs("default")
+def test_a_later_import_does_not_recompile(backend, monkeypatch):
+    compiled = torch.compile(lambda x: lk.kl_divergence(x, 2 * x), fullgraph=True, backend="eager")
+    x = backend.asarray(X)
+    monkeypatch.delitem(sys.modules, "numpy.ma", raising=False)
+    expected = compiled(x)
+    monkeypatch.setitem(sys.modules, "numpy.ma", ModuleType("numpy.ma"))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        same(compiled(x), expected)
+
+
+@pytest.mark.needs("default")
+def test_portable_inside_compiled_code_ends_with_its_block(backend):
+    def paths(x):
+        with lk.portable():
+            inside = lk.code_path(x)
+        return x + 1, inside, lk.code_path(x)
+
+    compiled, x = torch.compile(paths, backend="eager"), backend.asarray(X)
+    before = lk.code_path(x)
+    _, inside, after = compiled(x)
+    assert inside == "definitions" != after
+    assert lk.code_path(x) == before
 
 
 class Module(torch.nn.Module):

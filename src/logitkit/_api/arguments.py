@@ -106,7 +106,8 @@ def _masked(name: str) -> TypeError:
 
 def is_masked(value: Any) -> bool:
     """Whether `value` is, or lists, a masked array that hides something."""
-    ma = sys.modules.get("numpy.ma")
+    # torch.compile would compile again if a module that it has looked for is imported later.
+    ma = sys.modules.get("numpy.ma") if isinstance(value, _HOST_TYPES) else None
     if ma is None:
         return False
     if isinstance(value, (list, tuple)):

@@ -20,7 +20,8 @@ def portable() -> Iterator[None]:
         ...     lk.code_path([2.0, 1.0])
         'definitions'
     """
-    before = is_portable()
+    torch = sys.modules.get("torch") if versions.is_supported("torch") else None
+    before, compiling = is_portable(), torch and torch.compiler.is_compiling()
     settings.portable = True
     try:
         with contextlib.ExitStack() as stack:
@@ -28,13 +29,14 @@ def portable() -> Iterator[None]:
                 from .._backends.jax import separate_traces
 
                 stack.enter_context(separate_traces())
-            torch = sys.modules.get("torch")
-            if torch and versions.is_supported("torch") and not torch.compiler.is_compiling():
+            if torch and not compiling:
                 # A GPU's backward pass, which may recompute a call, would run in another thread.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             yield
     finally:
         settings.portable = before
+        if not (before or compiling):  # torch.compile cannot trace `del`
+            del settings.portable
 
 
 def code_path(x: ArrayLike) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from .._backends import backend_of
 from .._backends.generic import GenericBackend
 from .._backends.plans import Arguments, Plan, Recording
-from .._core.protocols import is_portable, settings
+from .._core.protocols import settings
 from .._core.types import Names, Shape
 from .._kernels import KernelFailure, cpu
 
@@ -49,7 +49,8 @@ def planned(*counters: str, **operands: str) -> Callable[[F], F]:
         def call(*args: Any, **kwargs: Any) -> Any:
             backend = backend_of(args[0] if args else kwargs.get(first))
             context = None if backend is None else backend.plan_context()
-            if backend is None or context is None or is_portable():
+            # No plan serves a call inside `portable()`, or inside one that is being recorded.
+            if backend is None or context is None or any(settings.__dict__.values()):
                 return function(*args, **kwargs)
             values = (*args, *kwargs.values()) if kwargs else args
             key = _key(backend, context, values, kwargs, counters)
@@ -128,12 +129,11 @@ class _Cache:
 
     def record(self, backend: GenericBackend, key: Any, args: Any, kwargs: Any) -> Any:
         """Make the call on the ordinary path, and keep its plan, or False if it can have none."""
-        outer, recording = getattr(settings, "recording", None), Recording()
-        settings.recording = recording
+        settings.recording = recording = Recording()
         try:
             result = self.function(*args, **kwargs)
         finally:
-            settings.recording = outer
+            del settings.recording
         # A second operation may be due to these values, such as a NaN, so nothing is kept then.
         if recording.first is not None:
             plan = recording.plan(backend, self._arguments(args, kwargs), result)

@@ -14,8 +14,8 @@ Step: TypeAlias = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 """`step(sums, slices)` returns the new sums, and its results for the slices."""
 
 # A plain local, read with getattr, is the one kind of setting that torch.compile follows.
+# It compiles again if an attribute has appeared, so a setting is deleted when it ends.
 settings = threading.local()
-settings.portable = False  # In this thread only. A missing attribute is six times slower to read.
 
 
 def is_portable() -> bool:
