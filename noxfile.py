@@ -2,7 +2,7 @@
 the rest. CONTRIBUTING.md says what each session covers.
 """
 
-import concurrent.futures
+import functools
 import os
 import shlex
 import shutil
@@ -15,7 +15,7 @@ import nox
 
 nox.needs_version = ">=2026.12.24"
 nox.options.reuse_venv = "yes"
-# While one session installs, imports or waits for its last test, another uses the idle cores.
+# Two sessions share the cores. They start in this file's order, so the longest come first.
 nox.options.allow_parallel, nox.options.parallel = True, 2
 # Without bytecode every process would compile PyTorch and JAX again. With a PYTHONPATH the tests
 # might not see the wheel.
@@ -99,13 +99,32 @@ def using(environment, **options):
     return nox.session(python=False, requires=[f"env({environment})"], **options)
 
 
+def take_cores(session):
+    """Return this session's share of the cores, and hold its libraries' threads to that."""
+    # Under --full, one session runs on long after the others.
+    sharing = session.parallel and "--full" not in session.posargs
+    cores = max(os.cpu_count() // (nox.options.parallel if sharing else 1), 1)
+    if cores == 1:  # Idle OpenMP threads spin, which takes time from the other session.
+        session.env["OMP_NUM_THREADS"] = "1"
+    return cores
+
+
 def pytest(session, python, *arguments, backends=(), cover="pairs", **options):
-    workers = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
+    # Each worker imports and compiles everything again, so there are no more than the cores.
+    cores = take_cores(session)
+    workers = [f"--numprocesses={min(cores, 8)}", "--dist=worksteal"] if cores > 1 else []
     flags = [*workers, f"--cover={cover}", *(f"--backend={name}" for name in backends)]
     # A keyword may match nothing in one of a session's several runs.
     codes = [0, 5] if "-k" in session.posargs else [0]
     command = [python, "-m", "pytest", "-q", *flags, *arguments, *session.posargs]
     session.run(*command, success_codes=codes, external=True, **options)
+
+
+def quick_xla(session):
+    """XLA's older code generator, which compiles small programs in about half the time."""
+    if "--full" in session.posargs:
+        return {}
+    return {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
 
 
 def files(folder, *names):
@@ -144,21 +163,53 @@ def lint(session):
     session.run("lint-imports", "--no-cache", "--no-logo", env={"PYTHONPATH": "src"})
 
 
-def add_suite(name, backends, cover, default=True):
-    def suite(session):
-        pytest(session, shared(session, name), backends=backends, cover=cover)
+@using("torch")
+def triton(session):
+    """The suite through the GPU kernels in Triton's interpreter, then their compilation."""
+    python, parts = (
+        shared(session, "torch"),
+        files("tests/gpu", "parts", "quick", "sampler", "tiles"),
+    )
+    pytest(session, python, backends=["triton"], cover="values")
+    pytest(session, python, *parts, backends=["triton"])
+    pytest(session, python, "tests/gpu", *(f"--ignore={path}" for path in parts))
 
-    suite.__doc__ = f"The suite on {' and '.join(backends)}, with no other backend installed."
+
+@using("jax")
+def jax(session):
+    """The suite on JAX, with 64-bit mode off and on, and no other backend installed."""
+    python, backends = shared(session, "jax"), ["jax", "jax-x64"]
+    run = functools.partial(pytest, session, python, backends=backends, cover="values")
+    # These depend the most on the machine code, so they get the generator that users have.
+    numerical = files("tests", "accuracy", "real_sizes", "sample")
+    run(*numerical)
+    run(*(f"--ignore={path}" for path in numerical), env=quick_xla(session))
+
+
+@using("together")
+def together(session):
+    """Every CPU backend in one process: agreement, tools, sharding and the docs."""
+    python, backends = shared(session, "together"), ["numpy", "torch", "jax", "strict", "dask"]
+    pytest(session, python, "tests/together", backends=backends, cover="values")
+    pytest(session, python, "tests/validate", "tests/test_docs.py")
+    pytest(session, python, "tests/sharded", "-n0", cover="values", env=quick_xla(session))
+    pytest(session, python, "tests/huggingface", "-n0")  # Each worker would import it all again.
+
+
+def add_suite(name, cover, default=True):
+    def suite(session):
+        pytest(session, shared(session, name), backends=[name], cover=cover)
+
+    suite.__doc__ = f"The suite on {name}, with no other backend installed."
     using(name, name=name, default=default)(suite)
 
 
 # Where a case costs a compilation or a task graph, every value runs, but not every pair.
-add_suite("numpy", ["numpy"], "pairs")
-add_suite("torch", ["torch"], "pairs")
-add_suite("jax", ["jax", "jax-x64"], "values")
-add_suite("strict", ["strict"], "pairs")
-add_suite("dask", ["dask"], "values")
-add_suite("ndonnx", ["ndonnx"], "values", default=False)
+add_suite("torch", "pairs")
+add_suite("dask", "values")
+add_suite("numpy", "pairs")
+add_suite("strict", "pairs")
+add_suite("ndonnx", "values", default=False)
 
 
 def add_gpu_suite(name, requirements):
@@ -179,28 +230,6 @@ add_gpu_suite("torch-cuda", base("torch"))
 add_gpu_suite("jax-cuda", base("jax[cuda13]"))
 
 
-@using("torch")
-def triton(session):
-    """The suite through the GPU kernels in Triton's interpreter, then their compilation."""
-    python, parts = (
-        shared(session, "torch"),
-        files("tests/gpu", "parts", "quick", "sampler", "tiles"),
-    )
-    pytest(session, python, backends=["triton"], cover="values")
-    pytest(session, python, *parts, backends=["triton"])
-    pytest(session, python, "tests/gpu", *(f"--ignore={path}" for path in parts))
-
-
-@using("together")
-def together(session):
-    """Every CPU backend in one process: agreement, tools, sharding and the docs."""
-    python, backends = shared(session, "together"), ["numpy", "torch", "jax", "strict", "dask"]
-    pytest(session, python, "tests/together", backends=backends, cover="values")
-    pytest(session, python, "tests/validate", "tests/test_docs.py")
-    pytest(session, python, "tests/sharded", "-n2", "--dist=loadfile", cover="values")
-    pytest(session, python, "tests/huggingface", "-n0")  # Each worker would import it all again.
-
-
 @nox.session(default=False, requires=["dist"])
 def transformers(session):
     """The patch on every causal language model that can be made tiny, and in slow trainers."""
@@ -214,12 +243,9 @@ def transformers(session):
 @using("together")
 def examples(session):
     """Every script in examples/. One that fails shows its output."""
-
-    def run(example):
+    take_cores(session)
+    for example in sorted(ROOT.glob("examples/*.py")):
         session.run(shared(session, "together"), example, silent=True, external=True)
-
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        list(pool.map(run, sorted(ROOT.glob("examples/*.py"))))
 
 
 @using("together")

@@ -1,5 +1,6 @@
 """Runs each test that takes `backend` on every `--backend`, on both code paths."""
 
+import gc
 import itertools
 import os
 import sys
@@ -13,6 +14,9 @@ import harness  # noqa: E402
 import selection  # noqa: E402
 
 pytest_plugins = ["pytester"]
+
+# Tracing makes millions of objects, which Python would search for cycles again and again.
+gc.set_threshold(100_000)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -1,6 +1,7 @@
 """One interface to every array library: NumPy arrays go in, NumPy arrays come out."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import tracemalloc
@@ -201,6 +202,7 @@ class Triton(Torch):
     paths = ("default",)  # its definitions are torch's
 
     def load(self):
+        from triton.runtime import interpreter
         from triton.runtime.interpreter import InterpretedFunction
 
         def call(function, *arguments, **options):
@@ -209,6 +211,9 @@ class Triton(Torch):
             return (function.rewrite() if ours else plain.__get__(function))(*arguments, **options)
 
         plain, InterpretedFunction.__call__ = InterpretedFunction.__call__, call
+        # The interpreter repeats each integer operation, for a check that only debug mode makes.
+        builder = interpreter.interpreter_builder
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
         return super().load()
 
     def traced(self, function):

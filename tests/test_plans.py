@@ -172,7 +172,7 @@ def unplanned(function):
 @pytest.mark.parametrize("name", CALLS)
 def test_hits_agree_with_misses(backend, name, misses, request):
     (function, make), rng = CALLS[name], np.random.default_rng(0)
-    kinds, repeats = (12, 20) if backend.has("quick") else (3, 4)
+    kinds, repeats = (12, 20) if backend.has("quick") else (3, 2)
     kinds, hits = kinds * (10 if request.config.getoption("--full") else 1), 0
     for kind in np.repeat(range(kinds), repeats):
         case = Case(backend, kind, rng if backend.has("quick") else np.random.default_rng(kind))

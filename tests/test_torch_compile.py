@@ -47,7 +47,7 @@ def test_every_call_is_one_graph(backend, name):
     check_against_eager(compiled, function, backend.asarray(X), options_on(backend.asarray))
 
 
-def everything(x, labels):
+def differentiable(x, labels):
     return [
         lk.softmax(x, temperature=0.5),
         lk.log_softmax(x),
@@ -56,17 +56,23 @@ def everything(x, labels):
         lk.log_prob(x, labels),
         lk.entropy(x),
         lk.kl_divergence(x, x * 2),
-        lk.filter_logits(x, top_k=3).exp(),
-        lk.sample(x, top_p=0.9, seed=labels, step=1),
     ]
 
 
-def test_inductor_with_dynamic_shapes(backend):
-    compiled = torch.compile(everything, fullgraph=True, dynamic=True)
+def everything(x, labels):
+    draws = lk.sample(x, top_p=0.9, seed=labels, step=1)
+    return [*differentiable(x, labels), lk.filter_logits(x, top_k=3).exp(), draws]
+
+
+def test_inductor_with_dynamic_shapes(backend, pytestconfig):
+    # The definitions of the filters and the random stream take half a minute to compile.
+    whole = backend.has("default") or pytestconfig.getoption("--full")
+    function = everything if whole else differentiable
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
     for shape, stance in [((4, 300), "default"), ((7, 411), "fail_on_recompile")]:
         x, labels = backend.asarray(normal(*shape, scale=1)), backend.asarray(range(shape[0]))
         with torch.compiler.set_stance(stance):
-            check_against_eager(compiled, everything, x, labels)
+            check_against_eager(compiled, function, x, labels)
 
 
 @pytest.mark.parametrize("kind", ["numbers", "tensors"])
