@@ -196,6 +196,28 @@ def together(session):
     pytest(session, python, "tests/huggingface", "-n0")  # Each worker would import it all again.
 
 
+@nox.session(requires=["env(torch)"])
+def sanitizers(session):
+    """The C++ kernels under AddressSanitizer and UBSan."""
+    install(session, *BUILDING)
+    (wheel,) = build_wheel(session, "cmake.define.LOGITKIT_SANITIZE=ON").glob("*.whl")
+    target = emptied(Path(session.virtualenv.location, "sanitized"))
+    shutil.unpack_archive(wheel, target, "zip")
+    runtimes = [
+        session.run("g++", f"-print-file-name={library}", silent=True, external=True).strip()
+        for library in ("libasan.so", "libstdc++.so")
+    ]
+    variables = {
+        "PYTHONPATH": str(target),
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit
+        "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
+    }
+    arguments = [*kernel_tests(), "-k", "not portable", "--capture=sys"]
+    python, backends = shared(session, "torch"), ["numpy", "torch"]
+    pytest(session, python, *arguments, backends=backends, cover="values", env=variables)
+
+
 def add_suite(name, cover, default=True):
     def suite(session):
         pytest(session, shared(session, name), backends=[name], cover=cover)
@@ -276,6 +298,14 @@ def extras(session):
     pytest(session, "python", *arguments, "-Wignore::pyparsing.PyparsingDeprecationWarning")
 
 
+@nox.session(name="oldest-triton", default=False, requires=["dist"])
+def oldest_triton(session):
+    """Every GPU kernel compiles with the oldest Triton that logitkit accepts. It needs no GPU."""
+    install(session, *base("torch"), f"triton=={VERSIONS['triton']['oldest']}.*")
+    install_wheel(session, session.cache_dir / "dist")
+    pytest(session, "python", "tests/gpu/test_compile.py::test_every_kernel_compiles", "--full")
+
+
 @nox.session(name="cupy-names")
 def cupy_names(session):
     """Each CuPy name and keyword in the source exists in CuPy. It needs no GPU."""
@@ -283,28 +313,6 @@ def cupy_names(session):
         session.skip("not run: CuPy has no macOS build")
     install(session, *pins(VERSIONS["default"]), "cupy-cuda13x")
     session.run("python", "scripts/cupy_names.py")
-
-
-@nox.session(requires=["env(torch)"])
-def sanitizers(session):
-    """The C++ kernels under AddressSanitizer and UBSan."""
-    install(session, *BUILDING)
-    (wheel,) = build_wheel(session, "cmake.define.LOGITKIT_SANITIZE=ON").glob("*.whl")
-    target = emptied(Path(session.virtualenv.location, "sanitized"))
-    shutil.unpack_archive(wheel, target, "zip")
-    runtimes = [
-        session.run("g++", f"-print-file-name={library}", silent=True, external=True).strip()
-        for library in ("libasan.so", "libstdc++.so")
-    ]
-    variables = {
-        "PYTHONPATH": str(target),
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit
-        "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
-    }
-    arguments = [*kernel_tests(), "-k", "not portable", "--capture=sys"]
-    python, backends = shared(session, "torch"), ["numpy", "torch"]
-    pytest(session, python, *arguments, backends=backends, cover="values", env=variables)
 
 
 @nox.session(requires=["dist"], reuse_venv=False)

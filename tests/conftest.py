@@ -55,6 +55,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*features): only on backends with these features")
     config.addinivalue_line("markers", "large: big input, too slow for Triton's interpreter")
     config.addinivalue_line("markers", "pinned: every case runs, whatever --cover says")
+    config.addinivalue_line("markers", "costly: every value runs, but not every pair")
     names = list(dict.fromkeys(config.getoption("--backend") or ["numpy"]))
     if "triton" in names:
         if "torch" in names:

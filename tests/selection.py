@@ -72,5 +72,6 @@ def select(items, strength):
         else:
             by_function[item.nodeid.partition("[")[0]].append(item)
     for group in by_function.values():
-        kept.update(group[i] for i in cover([case_of(item) for item in group], strength))
+        own = STRENGTHS["values"] if group[0].get_closest_marker("costly") else strength
+        kept.update(group[i] for i in cover([case_of(item) for item in group], own))
     return kept

@@ -174,6 +174,7 @@ def test_a_bad_value_raises_and_names_its_row(backend, function, good, name, val
     assert name in str(error.value) or name == "where"
 
 
+@pytest.mark.costly
 @pytest.mark.needs("marks")
 @bad_values(BAD_VALUES + BAD_DRAWS)
 def test_a_bad_value_marks_its_row_where_it_cannot_raise(backend, function, good, name, value):
@@ -183,6 +184,7 @@ def test_a_bad_value_marks_its_row_where_it_cannot_raise(backend, function, good
     assert_close(backend.run(backend.traced(function), x, **options), expected, rtol=1e-5)
 
 
+@pytest.mark.costly
 @pytest.mark.needs("marks", "grad")
 @bad_values(BAD_VALUES)
 def test_a_marked_row_has_a_nan_gradient(backend, function, good, name, value):

@@ -175,6 +175,7 @@ EXPORTED = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.needs("torch", "large")
 @each(EXPORTED)
 @pytest.mark.parametrize("strict", [False, True])

@@ -64,6 +64,10 @@ def test_stacked(backend, shape, x, y, z): ...
 @pytest.mark.parametrize("y", range(3))
 def test_pinned(backend, x, y): ...
 
+@pytest.mark.costly
+@pytest.mark.parametrize("x", range(4))
+def test_costly(backend, x): ...
+
 @pytest.mark.parametrize("x", [pytest.param(0, marks=pytest.mark.skip), 1])
 def test_skipping(backend, x): ...
 
@@ -98,11 +102,17 @@ def test_pytest_runs_each_function_on_each_path_and_every_pinned_case(collect):
     assert {name: len(cases) for name, cases in found.items()} == {
         "test_stacked": 3,
         "test_pinned": 18,
+        "test_costly": 4,
         "test_skipping": 4,
         "test_plain": 1,
     }
     for name, values in {"backend": 2, "shape": 2, "x": 3, "z": 2}.items():
         assert len({case[name] for case in found["test_stacked"]}) == values
+
+
+def test_a_costly_test_runs_every_value_unless_every_case_is_asked_for(collect):
+    assert sorted(case["x"] for case in collect(SUITE)["test_costly"]) == list("0123")
+    assert len(collect(SUITE, "--full")["test_costly"]) == 8
 
 
 def test_pairs_are_the_default_and_one_parametrize_is_one_factor(collect):

@@ -75,6 +75,7 @@ def test_inductor_with_dynamic_shapes(backend, pytestconfig):
             check_against_eager(compiled, function, x, labels)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", ["numbers", "tensors"])
 def test_a_new_seed_or_step_does_not_recompile(backend, kind):
     def draw(x, seed, step):
@@ -174,6 +175,7 @@ def test_export(backend, strict):
     same(program.module()(x, options), module(x, options))
 
 
+@pytest.mark.costly
 @each(SMOOTH_CALLS)
 def test_every_call_is_one_graph_with_dynamic_shapes(backend, name):
     def function(x, options):

@@ -128,6 +128,7 @@ def test_long_kl_rows_on_both_sides_of_the_fast_forms_limit(backend, tiles):
     assert all(tile.loops for tile in tiles)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", ["labels", "targets"])
 def test_loss(backend, given, kind):
     x, length = given["x"], given["x"].shape[1]
