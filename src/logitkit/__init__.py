@@ -13,7 +13,7 @@ from ._api.paths import code_path, portable
 from ._api.sampling import filter_logits, sample
 from ._api.softmax import log_softmax, logsumexp, softmax
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "apply_penalties",
     "binary_cross_entropy",
