@@ -65,8 +65,8 @@ def everything(x, labels):
 
 
 def test_inductor_with_dynamic_shapes(backend, pytestconfig):
-    # The definitions of the filters and the random stream take half a minute to compile.
-    whole = backend.has("default") or pytestconfig.getoption("--full")
+    # As C++, the definitions of the filters and the random stream take half a minute to compile.
+    whole = backend.has("default") or backend.has("gpu") or pytestconfig.getoption("--full")
     function = everything if whole else differentiable
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
     for shape, stance in [((4, 300), "default"), ((7, 411), "fail_on_recompile")]:
