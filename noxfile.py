@@ -168,7 +168,7 @@ def triton(session):
     """The suite through the GPU kernels in Triton's interpreter, then their compilation."""
     python, parts = (
         shared(session, "torch"),
-        files("tests/gpu", "parts", "quick", "sampler", "tiles"),
+        files("tests/gpu", "cupy", "parts", "quick", "sampler", "tiles"),
     )
     pytest(session, python, backends=["triton"], cover="values")
     pytest(session, python, *parts, backends=["triton"])

@@ -48,7 +48,8 @@ class CuPyBackend(GenericBackend):
 
     def launcher(self, operands: Operands, axis: int) -> Launcher | None:
         x = operands["x"]
-        if x.size and has_kernel_dtypes(operands, "feE") and triton.allowed():
+        # The kernels take no float64 ("d") logits, but do read float64 settings and weights.
+        if x.size and x.dtype.char != "d" and has_kernel_dtypes(operands) and triton.allowed():
             return triton.launcher_for(MEMORY, x.data.device_id)
         return None
 

@@ -16,6 +16,7 @@ from .plans import Allocator, Layout
 
 _KINDS = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+_KERNEL_FLOATS = "fdeE"  # as `dtype.char`, where E is ml_dtypes' bfloat16
 
 
 class NumPyDtypes(GenericDtypes):
@@ -46,13 +47,13 @@ class NumPyDtypes(GenericDtypes):
         return _INT64
 
 
-def has_kernel_dtypes(operands: Operands, chars: str) -> bool:
-    """Whether x and all other floats have one of these `dtype.char`. E is ml_dtypes' bfloat16."""
+def has_kernel_dtypes(operands: Operands) -> bool:
+    """Whether x is a float, and every float has a dtype that the kernels read."""
     for value in operands.values():
         dtype = getattr(value, "dtype", None)
-        if dtype is not None and dtype.char not in chars and dtype.kind not in "iub":
+        if dtype is not None and dtype.char not in _KERNEL_FLOATS and dtype.kind not in "iub":
             return False
-    return operands["x"].dtype.char in chars
+    return operands["x"].dtype.char in _KERNEL_FLOATS
 
 
 class _Reductions(UfuncReductions):
@@ -113,7 +114,7 @@ class NumPyBackend(GenericBackend):
         return result if result.ndim else result[()]
 
     def launcher(self, operands: Operands, axis: int) -> Launcher | None:
-        known = has_kernel_dtypes(operands, "fdeE")
+        known = has_kernel_dtypes(operands)
         return cpu.launcher_for(operands["x"].shape, axis) if known else None
 
     def empty(self, example: Array, dtype: DType) -> Callable[[Any, Any], Array]:

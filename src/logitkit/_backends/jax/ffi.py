@@ -36,7 +36,7 @@ def serves(call: OpCall, own: Operands) -> bool:
     shape = own["x"].shape
     if not all(isinstance(size, int) for size in shape) or call.op.kernel not in cpu.KERNELS:
         return False
-    fits = has_kernel_dtypes(own, "fdeE") and cpu.launcher_for(shape, call.axis) is not None
+    fits = has_kernel_dtypes(own) and cpu.launcher_for(shape, call.axis) is not None
     return fits and is_available()
 
 
