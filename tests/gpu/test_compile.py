@@ -30,6 +30,7 @@ from logitkit._kernels.triton import (
 )
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+LEAST_SHARED_BYTES = min(SHARED_BYTES.values())
 ALL_BUT_X = ("q", "grad_output", "targets", "where", "output", "grad_x", "grad_q", "keep")
 
 cards = pytest.mark.parametrize("card", SHARED_BYTES, ids="sm_{}".format)
@@ -64,7 +65,7 @@ def started(name, shape, axis, **choices):
 def assert_fit(found, card):
     needed = {variant: shared_bytes(variant, card) for variant in found}
     assert needed
-    assert not {str(v): size for v, size in needed.items() if size > SHARED_BYTES[card]}
+    assert not {str(v): size for v, size in needed.items() if size > LEAST_SHARED_BYTES}
 
 
 def every_kernel():
@@ -140,10 +141,14 @@ def pytest_generate_tests(metafunc):
 
 
 def test_tiles_fit_in_shared_memory(name, pytestconfig):
-    """By default, on a card with the least."""
+    """By default the largest tiles, on a card with the least shared memory."""
     full = pytestconfig.getoption("--full")
     for card in SHARED_BYTES if full else [86]:
-        assert_fit((every_variant if full else worst_variants)(name), card)
+        assert_fit(worst_variants(name), card)
+    if full:  # There are 4,000 variants in all, so the cards take turns with them.
+        found = list(every_variant(name))
+        for turn, card in enumerate(SHARED_BYTES):
+            assert_fit(found[turn :: len(SHARED_BYTES)], card)
 
 
 @pytest.mark.parametrize("card", [80, 90], ids="sm_{}".format)
