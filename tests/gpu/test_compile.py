@@ -178,7 +178,7 @@ class Driver:
     """A card that takes real compiled code, and notes each launch."""
 
     def __init__(self):
-        self.utils, self.launches = self, []
+        self.utils, self.launches, self.most_launches = self, [], 2**31
         self.arch, self.shared, self.most_programs = 86, 101_376, 2**31
 
     def get_current_target(self):
@@ -195,7 +195,7 @@ class Driver:
 
     def launcher_cls(self, source, metadata):
         def launch(programs, y, z, stream, *arguments):
-            if programs > self.most_programs:
+            if programs > self.most_programs or len(self.launches) >= self.most_launches:
                 raise RuntimeError("invalid configuration argument")
             self.launches.append((metadata.name, programs, stream))
 
@@ -316,6 +316,16 @@ def test_a_failed_launch_leaves_other_shapes_alone(driver, builds):
     fails_quietly(lambda: start_softmax(launcher, 128, 256))
     start_softmax(launcher, 64, 256)
     assert (len(builds), len(driver.launches)) == (1, 1)
+
+
+@pytest.mark.parametrize(("in_place", "error"), [(False, KernelFailure), (True, RuntimeError)])
+def test_there_is_no_fallback_once_an_operand_may_be_overwritten(driver, in_place, error):
+    driver.most_launches, launcher = 1, kernels.launcher_for(HostMemory(), 0)
+    slots = slots_for("softmax", (2, 50_257), 1, options=False)
+    slots["output"] = slots["x"] if in_place else slots["x"].copy()
+    with pytest.warns(RuntimeWarning, match="invalid configuration"), pytest.raises(error):
+        launcher.launch("softmax", 1, slots)
+    assert len(driver.launches) == 1
 
 
 @pytest.mark.parametrize(

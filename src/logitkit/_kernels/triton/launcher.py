@@ -74,8 +74,16 @@ class TritonLauncher:
                 step.start(*arguments, stream=stream)
             except Exception as error:
                 replay.failure = compiler.report(step.variant, error)
+                if step is not replay.steps[0] and self._is_in_place(kernel, slots):
+                    raise  # An earlier launch has overwritten what the definition would read.
                 raise KernelFailure(replay.failure) from error
         return None
+
+    def _is_in_place(self, kernel: str, slots: Operands) -> bool:
+        arrays = {n: a for n, a in slots.items() if a is not None and not isinstance(a, _NUMBERS)}
+        addresses = {name: self.memory.describe(array)[0] for name, array in arrays.items()}
+        results = {addresses.pop(name) for name in TABLE[kernel].results if name in addresses}
+        return not results.isdisjoint(addresses.values())
 
 
 def record(kernel: str, axis: int, kinds: tuple[Any, ...]) -> Recorder:
